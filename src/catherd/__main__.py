@@ -1,0 +1,3 @@
+from catherd.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Durable mailboxes, timers and the journal. Knows nothing of agents."""

@@ -1,0 +1,43 @@
+"""The command line. Each command is a call on `Team`, and imports what it needs only when it runs."""
+
+import io
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from catherd import __version__
+from catherd.spec.errors import CatherdError, UsageError
+
+# Each of these modules lists its commands in `COMMANDS`.
+MODULES = ("teams", "runs", "reviews")
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except CatherdError as error:
+            from catherd.cli.render import safe
+
+            is_located = bool(getattr(error, "faults", None))
+            click.echo(safe(str(error) if is_located else f"Error: {error}"), err=True)
+            sys.exit(2 if isinstance(error, UsageError) else 1)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="catherd")
+def main() -> None:
+    """Run teams of LLM agents under contracts.
+
+    Exit status: 0 succeeded, 1 failed, 2 bad usage, team or input, 3 waiting for a review.
+    """
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+
+
+for _module in MODULES:
+    for _command in import_module(f"catherd.cli.{_module}").COMMANDS:
+        main.add_command(_command)

@@ -1,0 +1,204 @@
+"""Results, traces and reviews as text."""
+
+import json
+import re
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from catherd.bus.journal import Record
+    from catherd.flow.runs import Result, Summary
+    from catherd.harness.messages import Review, Usage
+    from catherd.insight.trace import Event, TaskTrace, Trace
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_MARKS = {
+    "ready": ("·", "dim"),
+    "working": ("▸", "cyan"),
+    "waiting": ("?", "yellow"),
+    "closed": ("✓", "green"),
+    "failed": ("✗", "red"),
+}
+
+
+def safe(text: str) -> str:
+    """A model's text must not be able to steer the terminal, or to reorder what a person is asked to approve."""
+    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def result_data(found: "Result") -> dict[str, Any]:
+    import msgspec
+
+    from catherd.spec.values import decode, lenient
+
+    # The report holds the output as plain data, where `output` may be of the user's own type.
+    output = found.report.output if found.report and found.status == "succeeded" else decode(lenient(found.output))
+    return msgspec.structs.asdict(found) | {"output": output}
+
+
+def result(found: "Result") -> str:
+    lines = []
+    if found.status == "succeeded":
+        lines.append(json.dumps(result_data(found)["output"], indent=2, ensure_ascii=False))
+    if error := found.error:
+        where = "".join(f" {word} {what}" for word, what in (("in", error.task), ("at", error.step)) if what)
+        lines.append(f"Stopped{where}: {error.message} [{error.code}]")
+    for effect in found.effects:
+        what = f"{effect['tool']}({_short(effect['args'])})" if "tool" in effect else f"the work of {effect['agent']}"
+        lines.append(
+            f"{'Still stands' if effect['state'] == 'done' else 'May still stand'}: {what}, in {effect['task']}"
+        )
+    lines += map(review, found.reviews)
+    lines.append(f"Run {found.run_id} {found.status}{f' ({found.basis})' if found.basis else ''}: {usage(found.usage)}")
+    return "\n".join(lines)
+
+
+def usage(used: "Usage") -> str:
+    parts = [_count(used.model_calls, "model call"), _count(used.tool_calls, "tool call")]
+    parts.append(_count(used.input_tokens + used.output_tokens, "token"))
+    return ", ".join(parts + [f"${used.cost:.4f}"] if used.cost else parts)
+
+
+def question(asked: "Review") -> str:
+    # A person approves the whole call, so none of it is left out.
+    whole = f"\n{json.dumps(asked.args, indent=2, ensure_ascii=False)}" if "…" in asked.question and asked.args else ""
+    return f"{asked.question}{whole}"
+
+
+def review(asked: "Review") -> str:
+    how = {
+        "approval": f"catherd approve {asked.id} [--args JSON], or catherd reject {asked.id} [--reason TEXT]",
+        "in_doubt": f"catherd settle {asked.id} --happened [--result JSON], or --not-happened",
+        "escalation": f"catherd approve {asked.id} --output JSON, or catherd reject {asked.id}",
+    }[asked.kind]
+    expiry = f", until {_when(asked.expires)}" if asked.expires else ""
+    return f"Review {asked.id} ({asked.kind}, run {asked.run_id}{expiry})\n  {question(asked)}\n  {how}"
+
+
+def runs(found: "Sequence[Summary]") -> str:
+    rows = [
+        (r.run_id, r.status, _when(r.created), f"{r.finished - r.created:.1f} s" if r.finished else "", r.name)
+        for r in found
+    ]
+    return table([("RUN", "STATUS", "STARTED", "TOOK", "NAME"), *rows]) if rows else "No runs yet."
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def progress(trace: "Trace", record: "Record") -> str | None:
+    """One line for a record that someone who follows a log would want."""
+    from catherd.insight.trace import reporter
+
+    if record.kind == "task":
+        return f"{record.task}: started ({trace.tasks[record.task].agent})"
+    if record.kind == "report" and (task := trace.tasks.get(reporter(record))) and task.report:
+        return f"{task.id}: {f'failed ({task.report.error.code})' if task.report.error else task.report.basis}"
+    events = trace.tasks[record.task].events if record.task in trace.tasks else []
+    if events and events[-1].key == record.key and record.kind in ("call", "attempt_failed", "review"):
+        return f"{record.task or 'run'}: {_event(events[-1], 100)}"
+    return None
+
+
+def tree(trace: "Trace", height: int) -> list[tuple[str, str]]:
+    """Each line with its style. Where there are too many tasks, those that are done give way."""
+    tasks = _in_order(trace)
+    shown = tasks if len(tasks) <= height else [task for task in tasks if task.state != "closed"][: height - 1]
+    rows = []
+    for task in shown:
+        last = next(filter(None, (_event(event, 100) for event in reversed(task.events) if event.kind != "prompt")), "")
+        rows.append((f"{_heading(task)}  {'' if task.report else last}", _MARKS[task.state][1]))
+    return rows + [(f"and {len(tasks) - len(shown):,} more", "dim")] * (len(shown) < len(tasks))
+
+
+def story(trace: "Trace", full: bool) -> str:
+    width, lines = 10**9 if full else 160, []
+    for task in [*_in_order(trace), trace.tasks[""]]:
+        indent = "  " * task.id.count("/") + "    "
+        if task.id:
+            lines += [_heading(task), f"{indent}input {_short(task.input, width)}"]
+        told = [_event(event, width) for event in task.events if full or event.kind != "prompt"]
+        lines += [indent + line for text in told for line in text.splitlines()]
+    return "\n".join(lines)
+
+
+def _in_order(trace: "Trace") -> "list[TaskTrace]":
+    order = {task_id: at for at, task_id in enumerate(trace.tasks)}
+
+    def lineage(task: "TaskTrace") -> list[int]:
+        parts = task.id.split("/")
+        return [order.get("/".join(parts[:length]), 0) for length in range(1, len(parts) + 1)]
+
+    return sorted((task for task in trace.tasks.values() if task.id), key=lineage)
+
+
+def _heading(task: "TaskTrace") -> str:
+    name = task.id.rpartition("/")[2]
+    who = "" if task.agent == name else f" ({task.agent})"
+    used = f", {usage(task.report.usage)}" if task.report and task.report.usage.model_calls else ""
+    return f"{'  ' * task.id.count('/')}{_MARKS[task.state][0]} {name}{who}  {(task.ended or time.time()) - task.began:.1f} s{used}"
+
+
+def _event(event: "Event", width: int) -> str:
+    value = event.value
+    match event.kind:
+        case "prompt":
+            return f"system: {value['system']}\nuser: {value['task']}"
+        case "reply":
+            reply = value["reply"]
+            said = ", ".join(call["name"] for call in reply.get("calls", ())) or _short(reply.get("text", ""), width)
+            tokens = f"{reply.get('input_tokens', 0)} + {reply.get('output_tokens', 0)} tokens"
+            return (
+                f"model gave no reply ({tokens})"
+                if value.get("lost")
+                else f"model → {said} ({tokens}, {value['took']:.1f} s)"
+            )
+        case "call":
+            outcome = (
+                "refused:"
+                if value.get("refused")
+                else "failed:"
+                if not value["ok"]
+                else "done before →"
+                if value.get("again")
+                else "→"
+            )
+            return f"{value['tool']}({_short(value['args'], width)}) {outcome} {_short(value.get('error') or value.get('result'), width)}"
+        case "verdict":
+            return "\n".join(
+                f"{'passed' if c['ok'] else 'FAILED'}: {_short(c['check'], width)}"
+                + (f" ({_short(c['detail'], width)})" if "detail" in c else "")
+                for c in value["checks"]
+            )
+        case "attempt_failed":
+            return f"attempt failed: {_short(value['error']['message'], width)} [{value['error']['code']}]"
+        case "review":
+            return f"asks a person ({value['kind']}): {_short(value['question'], width)}"
+        case "decision":
+            return f"{value['by'] or 'nobody'} said {'yes' if value['yes'] else 'no'}" + "".join(
+                f", {key} {_short(value[key], width)}" for key in ("value", "reason") if key in value
+            )
+        case "effect":
+            return (
+                ""
+                if value["kind"] == "undo" or value["state"] == "started"
+                else f"{value['name']}: {value['state'].replace('_', ' ')}"
+            )
+    return f"{event.kind}: {_short(value, width)}"
+
+
+def _short(value: Any, width: int = 160) -> str:
+    from catherd.spec.values import brief
+
+    return " ".join(brief(value, width).split())
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _when(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))

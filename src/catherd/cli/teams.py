@@ -1,0 +1,52 @@
+"""Commands on a team's files."""
+
+import json
+from pathlib import Path
+
+import click
+
+from catherd.cli.options import Context, command
+from catherd.spec.errors import UsageError
+
+
+@click.command()
+@click.argument("folder", required=False, type=click.Path(path_type=Path))
+@click.option("--team", type=click.Path(path_type=Path), default=".", hidden=True)
+def init(folder: Path | None, team: Path) -> None:
+    """Write a small working team into FOLDER, to start from."""
+    folder, starter = folder or team, Path(__file__).parent / "starter"
+    files = {folder / path.relative_to(starter): path for path in sorted(starter.rglob("*.*")) if path.suffix != ".pyc"}
+    if taken := [str(target) for target in files if target.exists()]:
+        raise UsageError(f"{', '.join(taken)} would be overwritten; choose another folder")
+    try:
+        for target, path in files.items():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(path.read_bytes())
+            click.echo(f"Wrote {target}")
+    except OSError as error:
+        raise UsageError(f"cannot write {error.filename}: {error.strerror}") from None
+    where = "" if folder == Path() else f" --team {folder}"
+    click.echo(f"""\nNow try: catherd run answer{where} --input '{{"question": "Where is my order A1?"}}'""")
+
+
+@command
+async def check(context: Context) -> int:
+    """Find every fault of the team without running it."""
+    from catherd.team import Team
+
+    faults = list(context.team().faults()) if context.is_python else Team.check(context.where, profile=context.profile)
+    data = [{"file": f.file, "line": f.line, "path": f.where, "message": f.message} for f in faults]
+    context.show(data, lambda: "\n".join(map(str, faults)) or "No faults found.")
+    return 2 if faults else 0
+
+
+@command
+async def schema(context: Context) -> None:
+    """Print the JSON Schema of team.yaml, for editors."""
+    from catherd.spec.load import file_schema
+
+    found = file_schema()
+    context.show(found, lambda: json.dumps(found, indent=2))
+
+
+COMMANDS = [init, check, schema]

@@ -1,0 +1,1 @@
+"""Many tasks: runs, workflows, sagas and people's decisions."""

@@ -1,0 +1,86 @@
+"""Whether a team's connections will hold: its files, its variables, and the prices that its limits need."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from catherd.harness.messages import RunMessage
+from catherd.models.catalog import Catalog
+from catherd.spec.agent import Agent
+from catherd.spec.contract import VERIFYING
+from catherd.spec.definition import Definition
+from catherd.spec.errors import Fault, NotFoundError, UsageError
+from catherd.spec.expression import expression
+from catherd.spec.settings import Resource, connect
+from catherd.spec.threads import in_thread
+from catherd.tools.sources import Shelf
+
+
+class Readiness:
+    def __init__(self, definition: Definition, shelf: Shelf, models: Catalog, env: Mapping[str, str]) -> None:
+        self._team, self._shelf, self._models, self._env = definition, shelf, models, env
+        self._needs: dict[tuple[str, str | None], set[str]] = {}
+
+    async def require(self, request: RunMessage) -> None:
+        """Refuse a run that is sure to fail, before it has cost anything. Raises UsageError."""
+        if (key := (request.name, request.model)) not in self._needs:
+            self._require_models(*key)
+            self._needs[key] = self._sources_of(request.name)
+        if names := self._needs[key] | request.sources.keys():
+            sources = self._shelf.open(self._team.sources, request.sources)
+            await in_thread(lambda: [sources[name].table_or_none for name in sorted(names)])
+
+    def faults(self) -> Iterator[Fault]:
+        team, found = self._team, list[Fault]()
+
+        @contextmanager
+        def at(*where: str) -> Iterator[None]:
+            try:
+                yield
+            except UsageError as error:
+                found.append(Fault(where, str(error)))
+
+        for name, files in self._shelf.open(team.sources, {}).items():
+            with at("sources", name):
+                _ = files.table_or_none
+        for name in team.models:
+            with at("models", name):
+                self._models.get(name)
+        for name, agent in team.agents.items():
+            if not agent.body and not (isinstance(agent.model, str) and agent.model in team.models):
+                with at("agents", name, "model"):
+                    self._models.get(agent.model)
+        for name, resource in team.resources.items():
+            with at("resources", name):
+                connect(dict(resource.args) if isinstance(resource, Resource) else None, self._env)
+        yield from found
+        for name in team.runnable if not found else ():
+            try:
+                self._require_models(name, None)
+            except (NotFoundError, KeyError):
+                continue  # lint names what is unknown
+            except UsageError as error:
+                yield Fault(("contracts" if name in team.contracts else "workflows", name, "limits"), str(error))
+
+    def _require_models(self, name: str, default: str | None) -> None:
+        team, reached = self._team, self._team.reachable(name)
+        limits = [team.limits.run, team.limits.session, team.limits.user, reached[0][0].limits, reached[0][1].limits]
+        for contract, agent in reached:
+            if isinstance(agent, Agent) and not agent.body:
+                model = self._models.get(default or "default" if agent.model == "default" else agent.model)
+                if getattr(model, "price", None) is None and any(
+                    e.cost is not None for e in (*limits, contract.limits, agent.limits)
+                ):
+                    raise UsageError(
+                        f"there is a limit on cost, and model '{model.name}' has no known price; set its `price`"
+                    )
+
+    def _sources_of(self, name: str) -> set[str]:
+        names: set[str] = set()
+        for contract, handler in self._team.reachable(name):
+            names.update(self._team.granted_sources(handler, contract) if isinstance(handler, Agent) else ())
+            texts = [
+                *(check.cel for check in contract.checks if check.cel),
+                *(g.text for g in contract.grounding.values()),
+            ]
+            names.update(*(expression(text, VERIFYING).members("sources") for text in texts))
+        return names

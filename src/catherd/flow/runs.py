@@ -1,0 +1,228 @@
+"""A run: its row, its result, and the handler of its own mailbox."""
+
+import os
+import time
+from typing import Any, Literal
+
+import msgspec
+
+from catherd.bus.mailbox import Mailbox
+from catherd.bus.post import Post
+from catherd.flow import saga
+from catherd.flow.children import Children, stop
+from catherd.flow.tasks import limit
+from catherd.harness import ledger
+from catherd.harness.messages import (
+    Account,
+    Basis,
+    Error,
+    Replied,
+    Report,
+    Review,
+    RunMessage,
+    Stop,
+    TaskMessage,
+    Usage,
+)
+from catherd.harness.task import Run, Task
+from catherd.spec.definition import Definition
+from catherd.spec.errors import Failure, NotFoundError, UsageError
+from catherd.spec.limits import RUN_DEFAULTS
+from catherd.spec.values import digest, encode
+from catherd.store.database import Transaction
+
+Status = Literal["running", "waiting", "succeeded", "failed", "cancelled"]
+QUEUE = ""
+# Waiting is not stored: it is what a run does when it has a question open and nothing else to do.
+STATUS = """CASE WHEN status = 'running'
+    AND EXISTS (SELECT 1 FROM reviews WHERE run = runs.id AND reviews.status = 'open')
+    AND NOT EXISTS (SELECT 1 FROM mailboxes WHERE run = runs.id AND (busy = 1 OR due <= ?))
+    THEN 'waiting' ELSE status END"""
+
+
+class Result(msgspec.Struct, kw_only=True):
+    """Where a run stands."""
+
+    run_id: str
+    status: Status
+    output: Any = None
+    basis: Basis | None = None
+    error: Error | None = None
+    reviews: list[Review] = []
+    usage: Usage = msgspec.field(default_factory=Usage)
+    effects: list[dict[str, Any]] = []  # those that still stand after a failure
+    report: Report | None = None
+
+
+class Summary(msgspec.Struct):
+    run_id: str
+    name: str
+    status: Status
+    user: str
+    session: str | None
+    created: float
+    finished: float | None
+
+
+def new_id() -> str:
+    """Sorts by time, so that the rows of a run are neighbours in every index."""
+    return f"{int(time.time() * 1000):011x}{os.urandom(5).hex()[:9]}"
+
+
+def fingerprint(request: RunMessage) -> str:
+    return digest(request.name, request.input, request.sources, request.session)
+
+
+def accounts(definition: Definition, run_id: str, request: RunMessage) -> list[Account]:
+    """The accounts of a run, the widest first, which is the order in which they are locked."""
+    limits, found = definition.limits, []
+    if limits.user.caps:
+        found.append(
+            Account(id=f"user:{request.user}", label=f"user {request.user}", caps=limits.user.caps, per=limits.user.per)
+        )
+    if limits.session.caps and request.session:
+        key = f"session:{digest(request.user, request.session)}"
+        found.append(
+            Account(id=key, label=f"session {request.session}", caps=limits.session.caps, per=limits.session.per)
+        )
+    # The defaults are a net for runs that set no limit, and give way to any that is set.
+    contract, handler = definition.resolve(request.name)
+    defaults = {
+        name: max(cap, contract.limits.caps.get(name, 0), handler.limits.caps.get(name, 0))
+        for name, cap in RUN_DEFAULTS.items()
+    }
+    return [*request.accounts, *found, Account(id=f"{run_id}/", label="the run", caps=defaults | limits.run.caps)]
+
+
+def create(post: Post, definition: str, request: RunMessage, key: str | None) -> str:
+    """Start a run and give its id, or give the id of the one that this user has already started under `key`."""
+    tx, mark = post.tx, fingerprint(request)
+    if key is not None:
+        tx.lock(f"key:{request.user}:{key}")
+        for run_id, earlier in tx.execute(
+            "SELECT id, request FROM runs WHERE owner = ? AND key = ?", request.user, key
+        ):
+            if earlier != mark:
+                raise UsageError(f"the key '{key}' belongs to run {run_id}, which was asked for something else")
+            return str(run_id)
+    row = post.run, request.name, request.user, request.session, key, mark, definition, tx.now
+    tx.execute("INSERT INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, 'running', ?, NULL, NULL)", *row)
+    post.open("", QUEUE, "run", request)
+    return post.run
+
+
+def cancel(post: Post, by: str) -> None:
+    """Stop a run. One that is already undoing is left to finish that."""
+    if not post.tx.execute(
+        "SELECT 1 FROM journal WHERE run = ? AND task = '' AND key IN ('stop', 'undoing')", post.run
+    ):
+        stop(post, "", Stop(code="cancelled", message=f"cancelled by {by}"))
+
+
+async def handle_run(run: Run, mailbox: Mailbox) -> None:
+    request = run.request
+    message = TaskMessage(
+        contract=request.name, version="", agent="", input=None, accounts=accounts(run.definition, run.id, request)
+    )
+    task = Task(run, mailbox, message)
+    limit(task, mailbox.records["run"].at, run.definition.limits.run)
+    task.move("working")
+    children, result = Children(task), Result(run_id=run.id, status="succeeded")
+    try:
+        children.send(request.name, request.name, None, request.input)
+        _, report = await children.next(firm=True)
+        result.output, result.basis, result.error, result.report = report.output, report.basis, report.error, report
+    except Failure as failure:
+        result.error = Error(code=failure.code, message=failure.message)
+    if cancelled := mailbox.get("stop", Stop):
+        result.error = Error(
+            code=cancelled.code, message=cancelled.message, task=result.error.task if result.error else ""
+        )
+    if result.error:
+        result.status, result.output, result.basis = "cancelled" if cancelled else "failed", None, None
+        if "undoing" not in mailbox.records:
+            mailbox.write("undoing", "undoing", None)
+        await saga.undo(task)
+    task.move("reporting")
+
+    def finish(post: Post) -> None:
+        tx = post.tx
+        result.usage = usage(tx, run.id)
+        result.effects = saga.standing(ledger.entries(tx, run.id)) if result.error else []
+        tx.execute(
+            "UPDATE runs SET status = ?, finished = ?, result = ? WHERE id = ?",
+            result.status,
+            tx.now,
+            encode(result),
+            run.id,
+        )
+        tx.execute("UPDATE reviews SET status = 'void' WHERE run = ? AND status = 'open'", run.id)
+        tx.execute("DELETE FROM counters WHERE account >= ? AND account < ?", f"{run.id}/", f"{run.id}0")
+
+    await mailbox.close(finish, sync=True)
+
+
+class _Call(msgspec.Struct):
+    refused: bool = False
+    again: bool = False
+
+
+def usage(tx: Transaction, run_id: str) -> Usage:
+    """Summed from the run's own records."""
+    total = Usage()
+    for kind, body in tx.execute("SELECT kind, body FROM journal WHERE run = ? AND kind IN ('reply', 'call')", run_id):
+        if kind == "reply":
+            total += Usage.of(msgspec.json.decode(body, type=Replied).reply)
+        else:
+            call = msgspec.json.decode(body, type=_Call)
+            total.tool_calls += not (call.refused or call.again)
+    return total
+
+
+def find(tx: Transaction, run_id: str) -> str:
+    """A run's whole id, from the id or from its start."""
+    rows = (
+        tx.execute("SELECT id FROM runs WHERE id >= ? AND id < ? ORDER BY id LIMIT 2", run_id, run_id + "z")
+        if run_id
+        else []
+    )
+    if len(rows) != 1:
+        raise NotFoundError(
+            f"several runs start with '{run_id}'" if rows else f"there is no run '{run_id}'; `catherd runs` lists them"
+        )
+    return str(rows[0][0])
+
+
+def name_of(tx: Transaction, run_id: str) -> str:
+    return str(tx.execute("SELECT name FROM runs WHERE id = ?", run_id)[0][0])
+
+
+def result(tx: Transaction, run_id: str, *, brief: bool = False) -> Result:
+    """With `brief`, a run that is at work is not asked what it has used so far."""
+    [(status, stored)] = tx.execute(f"SELECT {STATUS}, result FROM runs WHERE id = ?", tx.now, run_id)
+    if stored:
+        return msgspec.json.decode(stored, type=Result)
+    if brief and status == "running":
+        return Result(run_id=run_id, status=status)
+    return Result(run_id=run_id, status=status, reviews=open_reviews(tx, run_id), usage=usage(tx, run_id))
+
+
+def open_reviews(tx: Transaction, run_id: str | None = None) -> list[Review]:
+    only = "AND run = ?" if run_id else ""
+    sql = f"SELECT body FROM reviews WHERE status = 'open' AND (expires IS NULL OR expires > ?) {only} ORDER BY created"
+    return [msgspec.json.decode(body, type=Review) for (body,) in tx.execute(sql, tx.now, *filter(None, [run_id]))]
+
+
+def listed(tx: Transaction, limit: int, status: str | None = None, request: str | None = None) -> list[Summary]:
+    """The newest runs. `request` picks the unfinished ones that were asked for the same thing."""
+    tests, parameters = ["1 = 1"], []
+    if status in ("running", "waiting") or request:
+        tests.append("id IN (SELECT run FROM mailboxes WHERE task = '')")
+    if status:
+        tests.append(f"{STATUS} = ?")
+        parameters += [tx.now, status]
+    if request:
+        tests.append("request = ?")
+        parameters.append(request)
+    sql = f"SELECT id, name, {STATUS}, owner, session, created, finished FROM runs WHERE {' AND '.join(tests)} ORDER BY id DESC LIMIT ?"
+    return [Summary(*row) for row in tx.execute(sql, tx.now, *parameters, limit)]

@@ -1,0 +1,1 @@
+"""One task: the loop, the gate, budgets, effects, grounding and verification."""

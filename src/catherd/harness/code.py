@@ -1,0 +1,182 @@
+"""Python agents. They call tools through the same gate as models, and their output is verified in the same way."""
+
+import asyncio
+import copy
+import inspect
+import threading
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from catherd.bus.mailbox import Fenced
+from catherd.harness import effects
+from catherd.harness.gate import Gate
+from catherd.harness.loop import declined
+from catherd.harness.messages import Call, Verdict
+from catherd.harness.verify import Answer, rejection, verify
+from catherd.spec.errors import Failure, NotDone, StoreError
+from catherd.spec.limits import SIZE
+from catherd.spec.threads import invoke, is_async
+from catherd.spec.values import digest, plain
+
+
+class CallError(Exception):
+    """A tool call was refused or failed. `refused` means that the tool never ran."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(f"{call.tool} {'was refused' if call.refused else 'failed'}: {call.error}")
+        self.refused = call.refused
+
+
+class _Declined(NotDone):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+class AgentTask:
+    """What a Python agent is given."""
+
+    def __init__(self, gate: Gate, attempt: str, idempotency_key: str) -> None:
+        task = gate.task
+        self.input: Any = gate.contract.input.build(copy.deepcopy(task.message.input))
+        self.id, self.run_id, self.contract = task.id, task.run.id, gate.contract.name
+        self.user, self.session = task.run.request.user, task.run.request.session
+        self.resources: Mapping[str, Any] = task.run.resources
+        self.idempotency_key = idempotency_key
+        self._gate, self._attempt = gate, attempt
+        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
+        self._counts: Counter[str] = Counter()
+        self._flying: set[asyncio.Task[list[Call]]] = set()
+        self._ended = False
+
+    def call(self, tool: Any, args: Mapping[str, Any] | None = None, /, **keywords: Any) -> Any:
+        """Call a granted tool and give its result, or raise CallError. Await it in an async agent."""
+        work = self._call(getattr(tool, "name", tool), {**(args or {}), **keywords})
+        return (
+            work
+            if threading.get_ident() == self._thread
+            else asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        )
+
+    def decline(self, reason: str, missing: Sequence[str] = ()) -> NoReturn:
+        """Give the task up, having changed nothing except through `call`."""
+        raise _Declined(declined(reason, list(missing)))
+
+    async def _call(self, name: str, args: dict[str, Any]) -> Any:
+        task = self._gate.task
+        if self._ended:
+            raise Failure("agent_error", "the task has ended")
+        try:
+            args = plain(args, self._gate.contract.limits.size or SIZE)
+        except ValueError as error:
+            raise CallError(Call(tool=name, args=None, ok=False, error=f"args {error}", refused=True)) from None
+        # Keyed by content, a replayed call finds its record in whatever order concurrent calls come.
+        self._counts[mark := digest(name, args)[:12]] += 1
+        key = f"{self._attempt}.{mark}.{self._counts[mark]}"
+        self._refuse_divergence(key, name)
+        self._flying.add(flight := asyncio.create_task(self._gate.call([(key, name, args)])))
+        flight.add_done_callback(self._landed)
+        [call] = await asyncio.shield(flight)
+        await task.mailbox.flush()
+        if not call.ok:
+            raise CallError(call)
+        return copy.deepcopy(call.result)
+
+    def _refuse_divergence(self, key: str, name: str) -> None:
+        """An agent that is replayed with other arguments, such as a new random id, would have the effect again."""
+        mailbox, tool = self._gate.task.mailbox, self._gate.tools.get(name)
+        if tool is None or tool.effect == "read" or f"{key}.intent" in mailbox.records:
+            return
+        for record in mailbox.mail:
+            if record.kind == "intent" and record.key.startswith(f"{self._attempt}.") and record.value == name:
+                _, mark, number, _ = record.key.rsplit(".", 3)
+                if self._counts[mark] < int(number):
+                    raise Failure("diverged", f"on replay the agent called {name} with other arguments than before")
+        mailbox.write(f"{key}.intent", "intent", name)
+
+    def _landed(self, flight: "asyncio.Task[list[Call]]") -> None:
+        if flight.cancelled() or not flight.exception():
+            self._flying.discard(flight)
+
+    async def _end(self, wait: bool) -> None:
+        """No call outlives the body unrecorded, and a failure that the body swallowed still counts."""
+        self._ended = True
+        for flight in () if wait else self._flying:
+            flight.cancel()
+        if wait and self._flying:
+            await asyncio.wait(flights := list(self._flying))
+            for flight in flights:
+                flight.result()
+
+
+async def run_code(gate: Gate, attempt: str) -> Verdict:
+    task, agent = gate.task, gate.agent
+    body: Any = agent.body
+    entry_point = getattr(body, "run", None) or body.__call__ if inspect.isclass(body) else body
+    handles: list[AgentTask] = []
+
+    async def act(idempotency_key: str) -> dict[str, Any]:
+        handles.append(handle := AgentTask(gate, attempt, idempotency_key))
+        try:
+            function = body if entry_point is body else getattr(await invoke(body), entry_point.__name__)
+            answer = await invoke(function, handle)
+            answer = answer if isinstance(answer, Answer) else Answer(answer)
+        except _Declined as refusal:
+            return {"failure": (refusal.failure.code, refusal.failure.message)}
+        except CallError as error:
+            # The gate knows what became of the call, so the error leaves nothing in doubt that it has not asked about.
+            return {"failure": ("tool_error", str(error))}
+        try:
+            return vars(answer) | {"output": plain(answer.output, gate.contract.limits.size or SIZE)}
+        except ValueError as error:
+            return {"failure": ("invalid_output", f"output {error}")}
+
+    task.step = f"the code of {agent.name}"
+    key = f"{attempt}.verdict"
+    if (verdict := task.mailbox.get(key, Verdict)) is None:
+        try:
+            ended = await _run_body(gate, attempt, act, is_async(entry_point))
+        except BaseException as error:
+            for handle in handles:
+                await handle._end(wait=isinstance(error, Failure))
+            raise
+        for handle in handles:
+            await handle._end(wait=True)
+    _recall(gate, attempt)
+    if verdict is None:
+        if "failure" in ended:
+            raise Failure(*ended["failure"])
+        verdict = await verify(task, gate.contract, key, Answer(**ended))
+    task.checks = verdict.checks
+    if verdict.failed:
+        raise rejection(verdict)
+    return verdict
+
+
+async def _run_body(gate: Gate, attempt: str, act: Any, cancellable: bool) -> dict[str, Any]:
+    task, agent = gate.task, gate.agent
+    key = digest("agent", agent.name, task.id)
+    if agent.effect == "read":
+        await task.mailbox.flush()
+        try:
+            return dict(await task.attend(act(digest(task.run.id, key))))
+        except (Failure, StoreError, Fenced):
+            raise
+        except Exception as error:
+            raise Failure("agent_error", effects.explain(error)) from None
+    effect = effects.Effect(
+        key, "agent", agent.name, None, act, None, agent.effect == "idempotent", cancellable=cancellable
+    )
+    entry = await effects.perform(task, attempt, effect)
+    if entry.state != "done":
+        task.guard()
+        raise Failure("agent_error", entry.error or "it did not run")
+    return {"output": entry.result} if entry.settled else dict(entry.result)
+
+
+def _recall(gate: Gate, attempt: str) -> None:
+    """A body that is not run again still made its calls, and the checks must see them."""
+    for record in list(gate.task.mailbox.records.values()):
+        if record.kind == "call" and record.key.startswith(f"{attempt}.") and record.key not in gate.task.calls:
+            gate.recall(record.key, record.read(Call))

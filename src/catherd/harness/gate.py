@@ -1,0 +1,249 @@
+"""The gate stands before every tool: known, granted, valid, grounded, within budget and approved."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from catherd.harness import effects
+from catherd.harness.budget import Budget
+from catherd.harness.evidence import evidence, load_tables
+from catherd.harness.grounding import Grounding
+from catherd.harness.messages import Call, Review
+from catherd.harness.reviews import decision, raise_review
+from catherd.harness.task import Task
+from catherd.spec.agent import Agent
+from catherd.spec.contract import Contract
+from catherd.spec.errors import Failure, unknown
+from catherd.spec.expression import ExpressionError, expression
+from catherd.spec.limits import SIZE
+from catherd.spec.schema import Json
+from catherd.spec.threads import in_thread, invoke, is_async
+from catherd.spec.tool import Tool, ToolContext, context_parameter
+from catherd.spec.values import brief, decode, digest, plain
+
+MAX_PARALLEL = 16
+
+
+class Refused(Exception):
+    """The gate will not let a call through. The reason goes back to the agent."""
+
+
+@dataclass
+class Ticket:
+    """A call that has passed the first tests, and may still wait for its approval."""
+
+    key: str
+    tool: Tool
+    args: dict[str, Any]
+    review: Review | None = None
+
+
+def bind(
+    task: Task, function: Callable[..., Any], sources: Any, /, *args: Any, **keywords: Any
+) -> Callable[[str], Awaitable[Any]]:
+    """A user's function with its arguments, waiting only for its idempotency key."""
+    run, parameter = task.run, context_parameter(function)
+
+    def start(key: str) -> Awaitable[Any]:
+        if not parameter:
+            return invoke(function, *args, **keywords)
+        context = ToolContext(key, run.id, task.id, run.request.user, run.request.session, run.resources, sources)
+        return invoke(function, *args, **keywords, **{parameter: context})
+
+    return start
+
+
+class Gate:
+    def __init__(self, task: Task, agent: Agent, contract: Contract, budget: Budget) -> None:
+        definition = task.run.definition
+        self.task, self.agent, self.contract, self.budget = task, agent, contract, budget
+        self.tools = definition.granted_tools(agent, contract)
+        self.sources = {name: task.run.sources[name] for name in definition.granted_sources(agent, contract)}
+        self.can_wait = not agent.body or agent.effect != "once"
+        self._turn = asyncio.Lock()
+
+    def grounding(self, root: str) -> Grounding:
+        return Grounding(root, self.contract.grounding)
+
+    async def call(self, requests: Sequence[tuple[str, str, Any]]) -> list[Call]:
+        """Deal with the calls of one turn, each given as its key, tool and arguments.
+
+        Every approval is asked for at once. Reads run together, and anything else in the order given.
+        """
+        admitted = [await self._admit(*request) for request in requests]
+        tickets = [each for each in admitted if isinstance(each, Ticket)]
+        if len(tickets) > 1 and all(each.tool.effect == "read" and not each.review for each in tickets):
+            for at in range(0, len(tickets), MAX_PARALLEL):
+                ended = await asyncio.gather(*map(self._pass, tickets[at : at + MAX_PARALLEL]), return_exceptions=True)
+                for error in (each for each in ended if isinstance(each, BaseException)):
+                    raise error
+        else:
+            for ticket in tickets:
+                await self._pass(ticket)
+        # The order of the evidence must not depend on which read came back first.
+        calls = {key: self.task.calls.pop(key) for key, _, _ in requests}
+        self.task.calls |= calls
+        return list(calls.values())
+
+    def recall(self, key: str, call: Call) -> Call:
+        """Take a call from the journal."""
+        if not call.refused and not call.again and key not in self.task.calls:
+            self.budget.count_call(call.tool, self.agent.name)
+        self.task.catch_up(call.clock)
+        self.task.calls[key] = call
+        return call
+
+    async def _admit(self, key: str, name: str, sent: Any) -> Ticket | Call:
+        task = self.task
+        if call := task.mailbox.get(key, Call):
+            return self.recall(key, call)
+        task.step = f"the call of {brief(name, 64)}"
+        try:
+            if name not in self.tools:
+                raise Refused(unknown("tool", name, self.tools))
+            tool = self.tools[name]
+            ticket = Ticket(key, tool, await self._valid(tool, sent))
+            if self._needs_approval(ticket) and not await self._is_done(ticket):
+                if not self.can_wait:
+                    raise Refused(
+                        "it needs approval, and a Python agent can wait only if it is declared `effect: read`"
+                    )
+                question = f"May {self.agent.name} call {name}({brief(ticket.args, 2000)})?"
+                about: dict[str, Any] = {"tool": name, "args": ticket.args, "schema": tool.arguments.json}
+                subject = digest(task.id, key, name, ticket.args)
+                ticket.review = raise_review(task, subject, "approval", question, tool.approval_expires, **about)
+            return ticket
+        except Refused as refusal:
+            return self._record(key, Call(tool=name, args=sent, ok=False, error=str(refusal), refused=True))
+
+    async def _valid(self, tool: Tool, sent: Any) -> dict[str, Any]:
+        if not isinstance(sent, dict):
+            raise Refused("the arguments are not a valid JSON object")
+        try:
+            args = unwrapped(plain(sent, self.contract.limits.size or SIZE), tool.arguments.json)
+        except ValueError as error:
+            raise Refused(f"args {error}") from None
+        if (grounding := self.grounding(tool.name)).rules:
+            await load_tables(self.task, [rule.source for rule in grounding.rules])
+            # With the defaults filled in, leaving an argument out is no way around its rule.
+            defaults = {
+                name: node["default"] for name, node in tool.arguments.json["properties"].items() if "default" in node
+            }
+            args, results = grounding.apply(args, evidence(self.task), defaults)
+            if breaches := [result.detail or "" for result in results if not result.ok]:
+                raise Refused("; ".join(breaches))
+        if problems := tool.arguments.problems(args, "args"):
+            raise Refused("; ".join(problems))
+        return tool.completed(args)
+
+    def _needs_approval(self, ticket: Ticket) -> bool:
+        if not isinstance(condition := ticket.tool.approval, str):
+            return condition
+        try:
+            return expression(condition, ("args",)).holds({"args": ticket.args})
+        except ExpressionError:
+            return True
+
+    def _effect_key(self, ticket: Ticket) -> str:
+        tool = ticket.tool
+        if tool.repeat:
+            return digest(tool.name, self.task.id, ticket.key)
+        try:
+            return digest(
+                tool.name, expression(tool.key, ("args",)).evaluate({"args": ticket.args}) if tool.key else ticket.args
+            )
+        except ExpressionError as error:
+            raise Refused(f"the tool's key `{tool.key}` cannot be evaluated: {error}") from None
+
+    async def _is_done(self, ticket: Ticket) -> bool:
+        """Whether some other call has had this effect, which then needs neither approval nor budget."""
+        if ticket.tool.effect != "once":
+            return False
+        entry = await effects.already_done(self.task, self._effect_key(ticket))
+        return entry is not None and entry.step != f"{self.task.id}#{ticket.key}"
+
+    async def _pass(self, ticket: Ticket) -> Call:
+        try:
+            if ticket.tool.effect == "read" and not ticket.review:
+                call = await self._run(ticket)
+            else:
+                async with self._turn:
+                    call = await self._run(ticket)
+        except Refused as refusal:
+            call = Call(tool=ticket.tool.name, args=ticket.args, ok=False, error=str(refusal), refused=True)
+        return self._record(ticket.key, call)
+
+    async def _run(self, ticket: Ticket) -> Call:
+        task, tool, proposed = self.task, ticket.tool, None
+        task.step = f"the call of {tool.name}"
+        if ticket.review:
+            made = await decision(task, ticket.review)
+            if not made.yes:
+                raise Refused(f"it was not approved: {made.reason or 'no reason was given'}")
+            if made.value is not None and (edited := await self._valid(tool, made.value)) != ticket.args:
+                proposed, ticket.args = (self._effect_key(ticket), ticket.args), edited
+        is_free = await self._is_done(ticket)
+        if not is_free and (refusal := await self.budget.admit(f"{ticket.key}.charge", tool.name, self.agent.name)):
+            raise Refused(refusal.message)
+        call, began = Call(tool=tool.name, args=ticket.args, ok=False, edited=bool(proposed)), time.monotonic()
+        act = bind(task, tool.function, self.sources, **tool.keywords(ticket.args))
+        if tool.effect == "read":
+            await task.mailbox.flush()
+            task.guard()
+            await self._read(call, tool, act(digest(task.run.id, task.id, ticket.key)))
+        else:
+            reconcile = tool.reconcile and bind(task, tool.reconcile, self.sources, dict(ticket.args))
+            effect = effects.Effect(
+                *(self._effect_key(ticket), "tool", tool.name, ticket.args, act, tool.timeout),
+                *(tool.effect == "idempotent", reconcile, proposed, is_async(tool.function)),
+            )
+            entry = await effects.perform(task, ticket.key, effect)
+            call.ok, call.args, call.error = entry.state == "done", entry.args, entry.error
+            call.result, call.again = entry.result if call.ok else None, entry.step != f"{task.id}#{ticket.key}"
+            if call.again and not is_free:
+                self.budget.count_call(tool.name, self.agent.name, -1)
+        call.took = round(time.monotonic() - began, 4)
+        return call
+
+    async def _read(self, call: Call, tool: Tool, work: Awaitable[Any]) -> None:
+        try:
+            call.result, call.ok = effects.as_result(await self.task.attend(work, tool.timeout)), True
+            if tool.choices:
+                call.sources = await self.task.attend(
+                    in_thread(lambda: {n: f.version for n, f in self.sources.items()})
+                )
+        except Failure:
+            raise
+        except Exception as error:
+            call.ok, call.error = False, brief(effects.explain(error), 2000)
+
+    def _record(self, key: str, call: Call) -> Call:
+        call.clock = round(self.task.clock, 4)
+        self.task.mailbox.write(key, "call", call)
+        self.task.calls[key] = call
+        return call
+
+
+def unwrapped(args: dict[str, Any], schema: Json) -> dict[str, Any]:
+    """Decode a field that holds JSON text, but only where the schema wants an object or a list and not text."""
+    for name, value in args.items():
+        if (
+            isinstance(value, str)
+            and value[:1] in ("{", "[")
+            and isinstance(node := schema.get("properties", {}).get(name), dict)
+        ):
+            kinds = {kind for branch in node.get("anyOf", [node]) for kind in _kinds(branch, schema)}
+            if kinds and kinds <= {"object", "array", "null"}:
+                with suppress(ValueError, RecursionError):
+                    args[name] = plain(decode(value), SIZE)
+    return args
+
+
+def _kinds(node: Any, root: Json) -> list[str]:
+    if isinstance(node, dict) and "$ref" in node:
+        node = root.get("$defs", {}).get(node["$ref"].rpartition("/")[2])
+    kinds = node.get("type", "any") if isinstance(node, dict) else "any"
+    return [kinds] if isinstance(kinds, str) else list(kinds)

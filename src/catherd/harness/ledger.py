@@ -1,0 +1,65 @@
+"""The run's ledger of effects. Every change to it is journaled in the same transaction."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from catherd.bus import journal
+from catherd.bus.post import Post
+from catherd.harness.messages import Value
+from catherd.spec.values import encode
+from catherd.store.database import Transaction
+
+State = Literal["started", "done", "not_done", "unknown", "undone", "alias"]
+
+
+class Entry(Value):
+    key: str
+    kind: Literal["tool", "agent", "step", "undo"]
+    name: str
+    args: Any
+    task: str  # the task whose failure undoes it
+    step: str  # the call that started it
+    state: State = "started"
+    result: Any = None
+    error: str | None = None
+    idempotent: bool = False
+    proposed: Any = None  # the model's arguments, where a person changed them
+    settled: bool = False  # the result came from a person
+    worker: str = ""
+    at: float = 0.0
+    tries: int = 0
+    round: int = 0  # how often it has been undone
+    waiting: list[str] = []  # tasks that want the same effect
+
+
+def find(tx: Transaction, run: str, key: str) -> Entry | None:
+    rows = tx.execute("SELECT body FROM ledger WHERE run = ? AND key = ?", run, key)
+    return msgspec.json.decode(rows[0][0], type=Entry) if rows else None
+
+
+def entries(tx: Transaction, run: str, task: str = "") -> list[Entry]:
+    """The effects of a task and of those below it, oldest first."""
+    below, parameters = journal.under(task)
+    rows = tx.execute(f"SELECT body FROM ledger WHERE run = ? AND {below} ORDER BY position", run, *parameters)
+    return [msgspec.json.decode(body, type=Entry) for (body,) in rows]
+
+
+def save(post: Post, entry: Entry, *, to_end: bool = False) -> None:
+    post.tx.execute(
+        "INSERT INTO ledger VALUES (?, ?, ?, ?, (SELECT coalesce(max(position), 0) + 1 FROM ledger WHERE run = ?), ?)"
+        " ON CONFLICT (run, key) DO UPDATE SET task = excluded.task, state = excluded.state, body = excluded.body"
+        + (", position = excluded.position" if to_end else ""),
+        *(post.run, entry.key, entry.task, entry.state, post.run, encode(entry)),
+    )
+
+
+def move(post: Post, by: str, entry: Entry, state: State) -> None:
+    """Change an effect's state, on behalf of the task `by`, and wake the tasks that wait for its outcome."""
+    waiting, entry.state, entry.waiting = entry.waiting, state, []
+    save(post, entry, to_end=state == "started" or (entry.kind == "step" and state == "done"))
+    key = f"effect:{entry.key}:{entry.tries}:{state}"
+    note = {"effect": entry.key, "kind": entry.kind, "name": entry.name, "state": state, "error": entry.error}
+    post.append(by, key, "effect", note)
+    for task in waiting:
+        post.send(task, key, "wake", None)

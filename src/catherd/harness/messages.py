@@ -1,0 +1,181 @@
+"""What tasks send each other, and what they write to the journal."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from catherd.models.base import Reply
+
+Basis = Literal["verified", "degraded", "person"]
+ReviewKind = Literal["approval", "in_doubt", "escalation"]
+
+
+class Value(msgspec.Struct, kw_only=True, omit_defaults=True):
+    pass
+
+
+class Usage(msgspec.Struct):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    model_calls: int = 0
+    tool_calls: int = 0
+    cost: float | None = 0.0  # None once any call has no known price
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.model_calls + other.model_calls,
+            self.tool_calls + other.tool_calls,
+            None if self.cost is None or other.cost is None else self.cost + other.cost,
+        )
+
+    @classmethod
+    def of(cls, reply: Reply) -> "Usage":
+        return cls(reply.input_tokens, reply.output_tokens, 1, 0, reply.cost)
+
+
+class Error(Value):
+    code: str
+    message: str
+    task: str = ""  # where it began
+    step: str = ""  # what that task was doing
+
+
+class Account(Value):
+    """Limits that several tasks draw on."""
+
+    id: str
+    label: str
+    caps: dict[str, float]
+    per: float | None = None
+
+
+class RunMessage(Value):
+    """The first message of a run: the outside request."""
+
+    name: str
+    input: Any
+    user: str
+    session: str | None = None
+    model: str | None = None
+    sources: dict[str, list[str]] = {}
+    accounts: list[Account] = []
+
+
+class TaskMessage(Value):
+    """The first message of a task: one contract with one input, for one agent."""
+
+    contract: str
+    version: str
+    agent: str
+    input: Any
+    accounts: list[Account] = []
+    seconds: float | None = None  # the working time that its ancestors have left
+    deadline: float | None = None
+    wait: float | None = None
+    optional: bool = False  # its parent goes on if it fails, so it undoes its own effects
+
+
+class Stop(Value):
+    """Tells a task to end."""
+
+    code: str
+    message: str
+
+
+class Asked(Value):
+    """A model call, with the most that it may use. One with no reply was cut short, and is charged in full."""
+
+    prompt: int = 0
+    cap: int | None = None
+    cost: float | None = None
+    held: list[tuple[str, str, float]] = []
+
+
+class Replied(Value):
+    reply: Reply
+    took: float
+    clock: float
+    lost: bool = False  # no reply came, and `reply` holds only what was charged
+
+
+class Call(Value):
+    """A call as the gate dealt with it. `args` are those that really ran."""
+
+    tool: str
+    args: Any
+    ok: bool
+    result: Any = None
+    error: str | None = None
+    refused: bool = False  # the gate did not let it through
+    again: bool = False  # it had been done before, and was not run again
+    edited: bool = False  # by the person who approved it
+    sources: dict[str, Any] = {}
+    took: float = 0.0
+    clock: float = 0.0
+
+
+class CheckResult(Value):
+    check: str
+    ok: bool
+    detail: str | None = None
+
+
+class Verdict(Value):
+    output: Any
+    checks: list[CheckResult]
+    summary: str | None = None
+    confidence: float | None = None
+
+    @property
+    def failed(self) -> list[CheckResult]:
+        return [result for result in self.checks if not result.ok]
+
+
+class Evidence(Value):
+    """Points to a successful call in the task's journal."""
+
+    key: str
+    tool: str
+    args: str
+
+
+class Report(Value):
+    status: Literal["succeeded", "failed"]
+    agent: str
+    output: Any = None
+    basis: Basis | None = None
+    summary: str = ""
+    confidence: float | None = None
+    evidence: list[Evidence] = []
+    sources: dict[str, Any] = {}
+    checks: list[CheckResult] = []
+    tools: list[str] = []
+    usage: Usage = msgspec.field(default_factory=Usage)
+    seconds: float = 0.0
+    error: Error | None = None
+
+
+class Review(Value):
+    """A question that waits for a person."""
+
+    id: str
+    kind: ReviewKind
+    run_id: str
+    task: str
+    question: str
+    tool: str | None = None
+    args: Any = None
+    schema: dict[str, Any] | None = None  # of the arguments or the output that the person may supply
+    created: float = 0.0
+    expires: float | None = None
+
+
+class Decision(Value):
+    """A person's reply. For an effect in doubt, yes means that it happened."""
+
+    yes: bool
+    by: str
+    value: Any = None  # edited arguments, the effect's result, or the task's output
+    reason: str | None = None

@@ -1,0 +1,129 @@
+"""Everything that a model is told, and how its replies are read."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from catherd.harness.gate import Gate, unwrapped
+from catherd.harness.messages import Call
+from catherd.harness.verify import Answer
+from catherd.models.base import Conversation, Offer, Prompt, Reply, ToolCall
+from catherd.models.chat import arguments
+from catherd.spec.errors import Failure
+from catherd.spec.expression import ExpressionError, fill
+from catherd.spec.schema import Json, Schema
+from catherd.spec.values import as_text, decode
+
+ANSWER, DECLINE, READ_ON = "final_answer", "decline", "read_result"
+EXCERPT = 16_000
+MAX_LISTED = 12
+_TEXT, _WHOLE = {"type": "string"}, {"type": "integer", "minimum": 0}
+_EXTRAS: Json = {"_summary": _TEXT, "_confidence": {"type": "number", "minimum": 0, "maximum": 1}}
+_DECLINE = Offer(
+    DECLINE,
+    "Give up, if the task cannot be done or information is missing.",
+    {
+        "type": "object",
+        "properties": {"reason": _TEXT, "missing": {"type": "array", "items": _TEXT}},
+        "required": ["reason"],
+    },
+)
+_READ_ON = Offer(
+    READ_ON,
+    "Read on in a result that was cut short.",
+    {"type": "object", "properties": {"id": _TEXT, "offset": _WHOLE}, "required": ["id", "offset"]},
+)
+_THINKING = re.compile(r"\A.*?</think>", re.DOTALL)
+_FENCED = re.compile(r"```(?:json)?\s*(.*?)```", re.DOTALL)
+_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+
+
+def opening(gate: Gate) -> Conversation:
+    contract, given = gate.contract, gate.task.message.input
+    try:
+        instructions, objective = (
+            as_text(fill(text, {"input": given})) for text in (gate.agent.instructions, contract.objective)
+        )
+    except ExpressionError as error:
+        raise Failure("bad_expression", str(error)) from None
+    system = [instructions.strip(), *(_described(name, files) for name, files in gate.sources.items())]
+    system.append(f"When you are done, call {ANSWER}.")
+    task = [objective.strip(), f"Input: {as_text(given)}" if given not in ({}, None) else ""]
+    task.append(f"First call: {', '.join(contract.must_call)}." if contract.must_call else "")
+    tools = [Offer(n, tool.description, gate.grounding(n).asked(tool.arguments.json)) for n, tool in gate.tools.items()]
+    answer = as_arguments(gate.grounding("output").asked(contract.output.json), contract.output)
+    answer = {**answer, "properties": answer.get("properties", {}) | _EXTRAS}
+    tools += [Offer(ANSWER, "Give the result of the task.", answer), _DECLINE, *[_READ_ON] * bool(tools)]
+    return Conversation("\n".join(filter(None, system)), tools, [Prompt("\n".join(filter(None, task)))])
+
+
+def _described(name: str, files: Any) -> str:
+    paths = list(files.paths)
+    listed = ", ".join(paths) if len(paths) <= MAX_LISTED else f"{len(paths)} files, such as {paths[0]}"
+    if table := files.table_or_none:
+        return f"Source {name} ({listed}) is a table with the columns {', '.join(table.columns[:100])}."
+    return f"Source {name} holds {listed}."
+
+
+def as_arguments(schema: Json, output: Schema) -> Json:
+    """Arguments are always an object, so any other output travels in a field."""
+    if output.is_object:
+        return schema
+    shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    inner = {key: value for key, value in schema.items() if key not in shared}
+    return {"type": "object", "properties": {"output": inner}, "required": ["output"], **shared}
+
+
+def answer_in_call(call: ToolCall, output: Schema) -> Answer:
+    if not isinstance(call.arguments, dict):
+        return Answer(call.arguments)
+    args = unwrapped(dict(call.arguments), as_arguments(output.json, output))
+    own = output.json.get("properties", {})
+    summary, confidence = (None if name in own else args.pop(name, None) for name in _EXTRAS)
+    return Answer(args if output.is_object else args.get("output", args), summary, confidence)
+
+
+def answer_in_text(text: str, output: Schema) -> Answer | None:
+    """A plain reply is an answer if it is JSON, once thinking and wrapping are set aside, or if text is wanted."""
+    text = _THINKING.sub("", text).strip()
+    if output.json.get("type") == "string":
+        return Answer(text) if text else None
+    spans = [text[text.find(a) : text.rfind(b) + 1] for a, b in ("{}", "[]") if a in text]
+    for candidate in (text, *_FENCED.findall(text)[-1:], *spans):
+        try:
+            return Answer(decode(candidate))
+        except (msgspec.DecodeError, RecursionError):
+            continue
+    return None
+
+
+def tidied(reply: Reply, used: set[str], prefix: str) -> Reply:
+    """Recover calls that a server left in the text, and give each call an id of its own."""
+    if not reply.calls and "<tool_call>" in reply.text:
+        found = [arguments(body) for body in _TAGGED.findall(_THINKING.sub("", reply.text))]
+        reply.calls = [
+            ToolCall(str(each.get("name")), arguments(each.get("arguments")))
+            if isinstance(each, dict)
+            else ToolCall("unreadable", each)
+            for each in found
+        ]
+        reply.text = _TAGGED.sub("", reply.text).strip()
+    for at, call in enumerate(reply.calls):
+        if not call.id.strip() or call.id in used:
+            call.id = f"call_{prefix.replace('.', '_')}_{at}"
+        used.add(call.id)
+    return reply
+
+
+def result_text(key: str, call: Call, width: int, offset: int = 0) -> str:
+    if not call.ok:
+        return f"{'Refused' if call.refused else 'Failed'}: {call.error}"
+    text = as_text(call.result)
+    if offset or len(text) > width:
+        end = min(offset + width, len(text))
+        more = f' Call {READ_ON} with id "{key}" and offset {end} to read on.' if end < len(text) else ""
+        text = f"{text[offset:end]}\n[Characters {offset} to {end} of {len(text)}.{more}]"
+    if call.again:
+        return f"Already done with {as_text(call.args)}, so it was not run again. The result was: {text}"
+    return f"A person changed the arguments to {as_text(call.args)}. The result: {text}" if call.edited else text

@@ -1,0 +1,115 @@
+"""Verification: an output counts only if it fits its schema and passes every check."""
+
+import copy
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+from catherd.harness.evidence import evidence, load_tables
+from catherd.harness.grounding import Grounding
+from catherd.harness.messages import CheckResult, Verdict
+from catherd.harness.task import Task
+from catherd.spec.contract import VERIFYING, Check, Contract
+from catherd.spec.errors import Failure, UsageError, describe
+from catherd.spec.expression import ExpressionError, expression
+from catherd.spec.limits import SIZE
+from catherd.spec.threads import invoke
+from catherd.spec.values import brief, plain
+
+
+@dataclass(frozen=True)
+class Answer:
+    """An output, with what its agent says about it."""
+
+    output: Any
+    summary: str | None = None
+    confidence: float | None = None
+
+
+async def verify(task: Task, contract: Contract, key: str, answer: Answer) -> Verdict:
+    """Judge an answer, once. The verdict is journaled, so a resumed task does not depend on the sources staying put."""
+    task.step = "verification"
+    if (verdict := task.mailbox.get(key, Verdict)) is None:
+        task.guard()
+        try:
+            output, checks = await _judge(task, contract, answer.output)
+        except UsageError as error:
+            raise Failure("bad_source", str(error)) from None
+        sure = answer.confidence
+        is_share = isinstance(sure, int | float) and not isinstance(sure, bool) and 0 <= sure <= 1
+        summary = brief(answer.summary, 1000) if answer.summary else None
+        verdict = Verdict(output=output, checks=checks, summary=summary, confidence=sure if is_share else None)
+        task.mailbox.write(key, "verdict", verdict)
+    task.checks = verdict.checks
+    return verdict
+
+
+def complaint(verdict: Verdict) -> str:
+    return "; ".join(f"{r.check}: {r.detail}" if r.detail else f"{r.check} is false" for r in verdict.failed)
+
+
+def rejection(verdict: Verdict) -> Failure:
+    return Failure("invalid_output" if verdict.failed[-1].check == "schema" else "check_failed", complaint(verdict))
+
+
+async def _judge(task: Task, contract: Contract, output: Any) -> tuple[Any, list[CheckResult]]:
+    try:
+        output = plain(output, contract.limits.size or SIZE)
+    except ValueError as error:
+        return None, [CheckResult(check="schema", ok=False, detail=f"output {error}")]
+    called = {call.tool for call in task.calls.values() if call.ok}
+    results = [
+        CheckResult(
+            check=f"must_call {name}", ok=name in called, detail=None if name in called else f"call {name} first"
+        )
+        for name in contract.must_call
+    ]
+    seen: dict[str, Any] = {}
+    if contract.checks or contract.grounding:
+        grounding, seen = Grounding("output", contract.grounding), evidence(task)
+        cel = [expression(check.cel, VERIFYING) for check in contract.checks if check.cel]
+        await load_tables(task, [*cel, *(rule.source for rule in grounding.rules)])
+        output, grounded = grounding.apply(output, seen)
+        results += grounded
+    problems = contract.output.problems(output, "output")
+    results.append(CheckResult(check="schema", ok=not problems, detail="; ".join(problems) or None))
+    for check in () if problems else contract.checks:
+        results.append(await _check(task, contract, check, seen | {"output": output}))
+    return output, results
+
+
+async def _check(task: Task, contract: Contract, check: Check, seen: dict[str, Any]) -> CheckResult:
+    try:
+        if check.python:
+            found = await task.attend(invoke(check.python, **_arguments(contract, check, seen)))
+        else:
+            found = expression(str(check.cel), VERIFYING).holds(seen)
+    except Failure:
+        raise
+    except ExpressionError as error:
+        found = f"cannot be evaluated: {error}"
+    except Exception as error:
+        found = describe(error)
+    # Only True passes, so that a check which forgets to return cannot wave an answer through.
+    detail = (
+        found
+        if isinstance(found, str)
+        else check.message
+        if found in (True, False)
+        else f"returned {found!r}, not True"
+    )
+    return CheckResult(
+        check=str(check), ok=found is True, detail=None if found is True else detail and brief(detail, 1000)
+    )
+
+
+def _arguments(contract: Contract, check: Check, seen: dict[str, Any]) -> dict[str, Any]:
+    """A Python check takes, by name, whichever variables it wants. One of any other name is the output."""
+    names = [name for name, p in inspect.signature(check.python or print).parameters.items() if p.default is p.empty]
+    given = {name: seen[name] if name == "sources" else copy.deepcopy(seen.get(name, seen["output"])) for name in names}
+    schemas = {
+        name: contract.input if name == "input" else contract.output
+        for name in names
+        if name not in ("sources", "calls", "results")
+    }
+    return given | {name: schema.build(given[name]) for name, schema in schemas.items()}

@@ -1,0 +1,118 @@
+"""What the loop knows of a model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import msgspec
+
+from catherd.spec.errors import Failure
+from catherd.spec.schema import Json
+from catherd.spec.settings import Price
+from catherd.spec.values import encode
+
+BYTES_PER_TOKEN = 3  # on the safe side for JSON and for most languages
+TURN_TOKENS = 12
+
+
+class ModelError(Failure):
+    def __init__(self, message: str, *, transient: bool = False, retry_after: float | None = None) -> None:
+        super().__init__("model_error", message)
+        self.transient, self.retry_after = transient, retry_after
+
+
+class Prompt(msgspec.Struct, frozen=True):
+    """What the harness says to the model."""
+
+    text: str
+
+
+class ToolCall(msgspec.Struct):
+    name: str
+    arguments: Any  # an object, or whatever the model sent in its place
+    id: str = ""
+
+
+class Reply(msgspec.Struct, omit_defaults=True):
+    text: str = ""
+    calls: list[ToolCall] = []
+    cut: bool = False  # by the token limit
+    input_tokens: int = 0  # the whole prompt, cached or not
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cost: float | None = None
+    model: str = ""
+    opaque: Any = None  # sent back unchanged, and only to the model that issued it
+
+
+class ToolResult(msgspec.Struct, frozen=True):
+    id: str
+    name: str
+    text: str
+    ok: bool
+
+
+class Offer(msgspec.Struct, frozen=True):
+    """A tool, as the model sees it."""
+
+    name: str
+    description: str
+    parameters: Json
+
+
+Turn = Prompt | Reply | ToolResult
+
+
+@dataclass
+class Conversation:
+    """Only ever appended to, with a fixed system prompt and fixed tools, as prompt caches need."""
+
+    system: str
+    tools: Sequence[Offer]
+    turns: list[Turn] = field(default_factory=list)
+    _rendered: dict[object, list[Any]] = field(default_factory=dict)
+
+    def rendered(self, owner: object, render: Callable[[Turn], Any]) -> list[Any]:
+        """The turns in one wire's form. Each is rendered once, so a long task does not slow down."""
+        done = self._rendered.setdefault(owner, [])
+        done += map(render, self.turns[len(done) :])
+        return done
+
+    def estimate(self) -> int:
+        """The size of the prompt in tokens: the provider's last count, and a guess at what came after."""
+        tokens = 0
+        for turn in reversed(self.turns):
+            if isinstance(turn, Reply) and turn.input_tokens:
+                return tokens + turn.input_tokens + turn.output_tokens + TURN_TOKENS
+            tokens += estimate(turn)
+        return tokens + estimate(self.system) + estimate(self.tools) + 4 * TURN_TOKENS * len(self.tools)
+
+
+@dataclass
+class Request:
+    conversation: Conversation
+    max_tokens: int | None = None
+    # The calls that make sense now, each with its narrowed schema, for a model that can constrain its decoding.
+    moves: Callable[[], dict[str, Json]] = dict
+
+
+class Model(Protocol):
+    """A model may also have a `price`, a `max_tokens`, a `window` and an async `close`."""
+
+    name: str
+
+    async def complete(self, request: Request) -> Reply:
+        """Raises ModelError once its own retries are spent."""
+
+
+def estimate(value: Any) -> int:
+    return len(encode(value)) // BYTES_PER_TOKEN + TURN_TOKENS
+
+
+def cost_of(reply: Reply, price: Price | None) -> float | None:
+    if price is None:
+        return None
+    cached = reply.cached_tokens * (price.input if price.cached is None else price.cached)
+    return (
+        (reply.input_tokens - reply.cached_tokens) * price.input + cached + reply.output_tokens * price.output
+    ) / 1e6

@@ -1,0 +1,1 @@
+"""What users declare, as immutable values: loading, schemas, expressions and lint."""

@@ -1,0 +1,65 @@
+"""An agent handles contracts. It is a model with instructions, or Python code."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, field
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema
+from pydantic.dataclasses import dataclass
+
+from catherd.spec import code
+from catherd.spec.fields import DECLARED, Code, Listed
+from catherd.spec.limits import Limits
+from catherd.spec.tool import Tool, tool
+
+
+def name_of(value: Any) -> str:
+    return value if isinstance(value, str) else str(value.name)
+
+
+def _as_tool(value: Any) -> Any:
+    if isinstance(value, str | Tool):
+        return value
+    if not callable(value):
+        raise ValueError("should be the name of a tool")
+    return tool(value)
+
+
+def _as_name(value: Any) -> Any:
+    return getattr(value, "name", value)
+
+
+def _as_model(value: Any) -> Any:
+    if not isinstance(value, str) and not hasattr(value, "complete"):
+        raise ValueError("should be a name under `models`, or provider:name")
+    return value
+
+
+_TEXT = WithJsonSchema({"type": "string"})
+
+
+@dataclass(frozen=True, config=DECLARED)
+class Agent:
+    """Who does the work, and the most that it may use for any contract."""
+
+    name: str
+    _: KW_ONLY
+    instructions: str = ""
+    model: Annotated[
+        Any, BeforeValidator(_as_model), PlainSerializer(lambda m: m if isinstance(m, str) else "default"), _TEXT
+    ] = "default"
+    body: Code | None = Field(default=None, alias="run")
+    effect: Literal["read", "idempotent", "once"] = "once"
+    handles: Annotated[Sequence[Annotated[Any, BeforeValidator(_as_name), _TEXT]], Listed] = ()
+    tools: Annotated[Sequence[Annotated[Any, BeforeValidator(_as_tool), PlainSerializer(name_of), _TEXT]], Listed] = ()
+    sources: Annotated[Sequence[str], Listed] = ()
+    limits: Limits = field(default_factory=Limits)
+
+    @cached_property
+    def tool_names(self) -> tuple[str, ...]:
+        return tuple(map(name_of, self.tools))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return code.fingerprint(self.body)

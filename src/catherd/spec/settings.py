@@ -1,0 +1,106 @@
+"""What connects a team to the outside: models, sources and resources. Only these can read `env`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import field
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+from pydantic.dataclasses import dataclass
+
+from catherd.spec.errors import UsageError
+from catherd.spec.expression import ExpressionError, fill, inside, templates
+from catherd.spec.fields import DECLARED, Amount, Code, Count, Duration, Listed, Positive
+from catherd.spec.text import read_text
+
+
+@dataclass(frozen=True, kw_only=True, config=DECLARED)
+class Price:
+    """The price of a million tokens."""
+
+    input: Amount
+    output: Amount
+    cached: Amount | None = None
+
+
+@dataclass(frozen=True, kw_only=True, config=DECLARED)
+class ModelSettings:
+    provider: str
+    name: str | None = None
+    base_url: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    temperature: Amount | None = None
+    max_tokens: Positive | None = None
+    window: Positive | None = None
+    timeout: Duration = 120.0
+    retries: Count = 2
+    price: Price | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+def model_settings(value: Any) -> Any:
+    """Spell out the short form `provider:name`."""
+    if not isinstance(value, str):
+        return value
+    provider, _, name = value.partition(":")
+    return {"provider": provider, "name": name or None}
+
+
+@dataclass(frozen=True, config=DECLARED)
+class Source:
+    """Files that an agent may read. The options settle what a table's own content leaves open."""
+
+    path: Annotated[Sequence[str], Listed]
+    encoding: str | None = None
+    separator: str | None = None
+    decimal: str | None = None
+    header_row: Positive | None = None
+    skip_footer: Count | None = None
+    sheet: str | None = None
+
+
+def source_settings(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        value = [value]
+    return (
+        {"path": [os.fspath(p) if isinstance(p, os.PathLike) else p for p in value]}
+        if isinstance(value, list)
+        else value
+    )
+
+
+@dataclass(frozen=True, kw_only=True, config=DECLARED)
+class Resource:
+    """A client or a pool, made when the team opens. A context manager is entered, and left on close."""
+
+    make: Code
+    args: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+
+DeclaredModel = Annotated[ModelSettings, BeforeValidator(model_settings, json_schema_input_type=ModelSettings | str)]
+DeclaredSource = Annotated[Source, BeforeValidator(source_settings, json_schema_input_type=Source | str | list[str])]
+
+
+def environment(folder: Path) -> dict[str, str]:
+    """The process's variables, over those of the team's `.env`."""
+    if not (path := folder / ".env").is_file():
+        return dict(os.environ)
+    import io
+
+    from dotenv import dotenv_values
+
+    saved = dotenv_values(stream=io.StringIO(read_text(path)))
+    return {name: value for name, value in saved.items() if value is not None} | dict(os.environ)
+
+
+def connect(value: Any, env: Mapping[str, str]) -> Any:
+    """Fill in the `${{ env.NAME }}` of a connection setting."""
+    try:
+        return fill(value, {"env": dict(env)})
+    except ExpressionError as error:
+        names = {n for _, text in templates(value) for found in inside(text, ("env",)) for n in found.members("env")}
+        if missing := sorted(names - env.keys()):
+            raise UsageError(f"{', '.join(missing)} is not set; set it in the environment or in .env") from None
+        raise UsageError(str(error)) from None

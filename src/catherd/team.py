@@ -1,0 +1,317 @@
+"""The facade, and the one place where the parts are wired together."""
+
+import asyncio
+import copy
+import getpass
+import os
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any, Self, TypedDict, TypeVar, Unpack
+
+from catherd.bus import journal
+from catherd.bus.dispatcher import InProcess
+from catherd.bus.journal import Record
+from catherd.flow import decisions, runs
+from catherd.flow.children import valid_input
+from catherd.flow.engine import Engine
+from catherd.flow.readiness import Readiness
+from catherd.flow.resources import Resources
+from catherd.flow.runs import Result, Summary
+from catherd.harness.messages import Decision, Review, RunMessage
+from catherd.insight.trace import Trace
+from catherd.models.catalog import Catalog
+from catherd.spec import agent
+from catherd.spec.assemble import assemble
+from catherd.spec.contract import Contract
+from catherd.spec.definition import Definition
+from catherd.spec.errors import Fault, TeamError, UsageError, unknown
+from catherd.spec.limits import TeamLimits
+from catherd.spec.lint import lint
+from catherd.spec.load import Loader, team_folder
+from catherd.spec.settings import environment
+from catherd.spec.threads import block
+from catherd.spec.workflow import Workflow
+from catherd.store.database import Transaction
+from catherd.store.sqlite import SQLite
+from catherd.tools.builtin import builtins
+from catherd.tools.sources import Shelf
+
+T = TypeVar("T")
+PathLike = str | os.PathLike[str]
+
+
+class RunOptions(TypedDict, total=False):
+    key: str | None
+    user: str | None
+    session: str | None
+    model: str | None
+    sources: Mapping[str, PathLike | list[PathLike]] | None
+
+
+class Team:
+    """Agents, contracts and workflows, with the store of their runs.
+
+    Use it in `async with` to keep the store, the models and the resources open between calls.
+    """
+
+    def __init__(
+        self,
+        agents: Iterable[agent.Agent] = (),
+        contracts: Iterable[Contract] = (),
+        workflows: Iterable[Workflow] = (),
+        *,
+        tools: Iterable[Callable[..., Any]] = (),
+        sources: Mapping[str, Any] | None = None,
+        models: Mapping[str, Any] | None = None,
+        resources: Mapping[str, Any] | None = None,
+        limits: TeamLimits | Mapping[str, Any] | None = None,
+        folder: PathLike = ".",
+        store: PathLike | None = None,
+    ) -> None:
+        declared = {"sources": sources, "models": models, "resources": resources, "limits": limits}
+        definition = assemble([*agents, *contracts, *workflows], tools, builtins(), declared)
+        if faults := list(lint(definition)):
+            raise TeamError(faults)
+        self._wire(definition, Path(folder).resolve(), store)
+
+    @classmethod
+    def load(
+        cls,
+        folder: PathLike = ".",
+        *,
+        profile: str | None = None,
+        models: Mapping[str, Any] | None = None,
+        resources: Mapping[str, Any] | None = None,
+        store: PathLike | None = None,
+    ) -> Self:
+        """Read a team's folder. `models` and `resources` stand in for those of the files. Raises TeamError."""
+        team, faults = cls._read(folder, profile, {"models": models or {}, "resources": resources or {}}, store)
+        if found := faults(()):
+            raise TeamError(found)
+        return team
+
+    @classmethod
+    def check(cls, folder: PathLike = ".", *, profile: str | None = None) -> list[Fault]:
+        """Every fault of a team's files, those of its sources and its models' settings among them."""
+        team, faults = cls._read(folder, profile, {}, None)
+        return faults(team.faults())
+
+    def faults(self) -> Iterator[Fault]:
+        """What would stop a run although the declarations are sound: a missing file, variable or price."""
+        return self._readiness.faults()
+
+    async def run(self, name: str, input: Any = None, **options: Unpack[RunOptions]) -> Result:
+        """Run a contract or a workflow until it ends or waits for a person. Raises InputError for bad input."""
+        async with self.opened() as engine:
+            request, run_id = await self._request(name, input, options), runs.new_id()
+            await engine.resources.open()
+            with engine.bus.watch(run_id):
+                return await self._drive(
+                    engine, await engine.submit(run_id, request, options.get("key"), sync=False), name
+                )
+
+    def run_sync(self, name: str, input: Any = None, **options: Unpack[RunOptions]) -> Result:
+        return block(self.run(name, input, **options))
+
+    async def submit(self, name: str, input: Any = None, **options: Unpack[RunOptions]) -> str:
+        """Store a run and give its id. A worker, or `resume`, does the work."""
+        async with self.opened() as engine:
+            return await engine.submit(
+                runs.new_id(), await self._request(name, input, options), options.get("key"), sync=True
+            )
+
+    async def resume(self, run_id: str, *, accept_changes: bool = False) -> Result:
+        """Carry a run on from where it stopped."""
+        async with self.opened() as engine:
+            result = await self._result(engine, run_id)
+            if result.status in ("running", "waiting"):
+                await engine.review_changes(result.run_id, accept=accept_changes)
+            return await self._drive(engine, result.run_id)
+
+    async def cancel(self, run_id: str, *, by: str | None = None) -> Result:
+        """Stop a run and undo its effects. A run that has ended stays as it is."""
+        async with self.opened() as engine:
+            run_id = await engine.database.read(lambda tx: runs.find(tx, run_id))
+            await engine.bus.post(run_id, lambda post: runs.cancel(post, by or _login()), sync=True)
+            return await self._drive(engine, run_id)
+
+    async def approve(
+        self, review_id: str, *, args: Mapping[str, Any] | None = None, output: Any = None, **how: Unpack["Deciding"]
+    ) -> Result:
+        """Let a call go ahead, with any `args` changed, or give an escalated task its `output`."""
+        return await self._decide(review_id, ("approval", "escalation"), True, output if args is None else args, how)
+
+    async def reject(
+        self, review_id: str, reason: str | None = None, *, by: str | None = None, accept_changes: bool = False
+    ) -> Result:
+        """Refuse a call, and tell its agent why, or let an escalated task fail."""
+        how: Deciding = {"reason": reason, "by": by, "accept_changes": accept_changes}
+        return await self._decide(review_id, ("approval", "escalation"), False, None, how)
+
+    async def settle(self, review_id: str, *, happened: bool, result: Any = None, **how: Unpack["Deciding"]) -> Result:
+        """Say whether an effect in doubt happened, and if so with what result."""
+        return await self._decide(review_id, ("in_doubt",), happened, result, how)
+
+    async def result(self, run_id: str) -> Result:
+        """Where a run stands, without working on it."""
+        async with self.opened() as engine:
+            return await self._result(engine, run_id)
+
+    async def runs(self, *, status: str | None = None, limit: int = 50) -> list[Summary]:
+        return await self._query(lambda tx: runs.listed(tx, limit, status))
+
+    async def unfinished(self, name: str, input: Any = None, **options: Unpack[RunOptions]) -> list[Summary]:
+        """The runs that were asked for the same thing and have not ended."""
+        mark = runs.fingerprint(await self._request(name, input, options))
+        return await self._query(lambda tx: runs.listed(tx, 5, request=mark))
+
+    async def reviews(self) -> list[Review]:
+        return await self._query(runs.open_reviews)
+
+    async def review(self, review_id: str) -> Review:
+        return await self._query(lambda tx: decisions.find(tx, review_id))
+
+    async def trace(self, run_id: str) -> Trace:
+        return Trace(await self._query(lambda tx: journal.of_run(tx, runs.find(tx, run_id))))
+
+    async def records(self, run_id: str, after: int = 0) -> list[Record]:
+        """The run's journal, from a position on."""
+        return await self._query(lambda tx: journal.of_run(tx, run_id, after))
+
+    async def __aenter__(self) -> Self:
+        self._users += 1
+        try:
+            if self._opening is None:
+                self._opening = asyncio.ensure_future(self._open())
+            await asyncio.shield(self._opening)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._users -= 1
+        if not self._users and self._opening:
+            opening, self._opening = self._opening, None
+            with suppress(Exception):  # whoever entered has had that error
+                await opening
+            if not opening.exception():
+                await opening.result()[1].aclose()
+
+    @classmethod
+    def _read(
+        cls, folder: PathLike, profile: str | None, given: Mapping[str, Mapping[str, Any]], store: PathLike | None
+    ) -> tuple[Self, Callable[[Iterable[Fault]], list[Fault]]]:
+        path = team_folder(folder)
+        loader, team = Loader(path, builtins()), cls.__new__(cls)
+        definition = loader.load(profile or environment(path).get("CATHERD_PROFILE"), given)
+        team._wire(definition, path, store)
+        return team, lambda more: loader.located([*lint(definition), *more])
+
+    def _wire(self, definition: Definition, folder: Path, store: PathLike | None) -> None:
+        self.definition, self.folder, self.env = definition, folder, environment(folder)
+        self.store = _store_path(os.fspath(store or self.env.get("CATHERD_STORE") or ""), folder)
+        self._shelf, self._models = Shelf(folder, self.store), Catalog(definition.models, self.env, folder)
+        self._readiness = Readiness(definition, self._shelf, self._models, self.env)
+        self._opening: asyncio.Future[tuple[Engine, AsyncExitStack]] | None = None
+        self._users = 0
+
+    async def _open(self) -> tuple[Engine, AsyncExitStack]:
+        async with AsyncExitStack() as stack:
+            database = await SQLite.open(self.store)
+            stack.push_async_callback(database.close)
+            if self.store.parent.name == ".catherd" and not (ignore := self.store.with_name(".gitignore")).exists():
+                ignore.write_text("*\n")
+            stack.push_async_callback(self._models.close)
+            resources = Resources(self.definition.resources, self.env)
+            stack.push_async_callback(resources.close)
+            engine = Engine(database, InProcess(), self.definition, self._shelf, self._models, resources)
+            await engine.bus.start()
+            stack.push_async_callback(engine.bus.close)
+            return engine, stack.pop_all()
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[Engine]:
+        """The engine, for the parts of catherd that are built on a team."""
+        async with self:
+            yield self._opening.result()[0]  # type: ignore[union-attr]
+
+    async def _query(self, work: Callable[[Transaction], T]) -> T:
+        async with self.opened() as engine:
+            return await engine.database.read(work)
+
+    async def _request(self, name: str, input: Any, options: RunOptions) -> RunMessage:
+        for option in options.keys() - RunOptions.__annotations__.keys():
+            raise UsageError(unknown("option", option, RunOptions.__annotations__))
+        contract, _ = self.definition.resolve(name)
+        request = RunMessage(
+            name=name, input=valid_input(contract, {} if input is None else input), user=options.get("user") or _login()
+        )
+        request.session, request.model = options.get("session"), options.get("model")
+        for source, paths in (options.get("sources") or {}).items():
+            if source not in self.definition.sources:
+                raise UsageError(unknown("source", source, self.definition.sources))
+            request.sources[source] = [
+                os.path.abspath(os.path.expanduser(p)) for p in (paths if isinstance(paths, list) else [paths])
+            ]
+        await self._readiness.require(request)
+        return request
+
+    async def _result(self, engine: Engine, run_id: str) -> Result:
+        return await engine.database.read(lambda tx: runs.result(tx, runs.find(tx, run_id)))
+
+    async def _drive(self, engine: Engine, run_id: str, name: str | None = None) -> Result:
+        result = await engine.drive(run_id)
+        if result.status == "succeeded":
+            name = name or (await engine.database.read(lambda tx: runs.name_of(tx, run_id)))
+            with suppress(UsageError, ValueError):  # the team has changed since, and the output stays plain data
+                result.output = self.definition.resolve(name)[0].output.build(result.output)
+        return result
+
+    async def _decide(self, review_id: str, kinds: tuple[str, ...], yes: bool, value: Any, how: "Deciding") -> Result:
+        async with self.opened() as engine:
+            review = await self.review(review_id)
+            if review.kind not in kinds:
+                way = "settle it as having happened or not" if review.kind == "in_doubt" else "approve or reject it"
+                raise UsageError(f"review {review.id} is of the kind {review.kind}; {way}")
+            value = decisions.valid_value(review, value) if yes else None
+            made = Decision(yes=yes, by=how.get("by") or _login(), value=value, reason=how.get("reason"))
+            await engine.review_changes(review.run_id, accept=how.get("accept_changes", False))
+            await engine.bus.post(review.run_id, lambda post: decisions.decide(post, review, made), sync=True)
+            return await self._drive(engine, review.run_id)
+
+
+class Deciding(TypedDict, total=False):
+    by: str | None
+    reason: str | None
+    accept_changes: bool
+
+
+class Agent(agent.Agent):
+    """An agent that can also run a contract by itself, as a team of one."""
+
+    def run_sync(self, contract: Contract, input: Any = None, **options: Unpack[RunOptions]) -> Result:
+        return block(self.run(contract, input, **options))
+
+    async def run(self, contract: Contract, input: Any = None, **options: Unpack[RunOptions]) -> Result:
+        return await self.team(contract).run(contract.name, input, **options)
+
+    def team(self, *contracts: Contract, **settings: Any) -> Team:
+        """The team in which this agent handles these contracts. It can decide reviews and resume runs."""
+        handler = copy.copy(self)
+        object.__setattr__(handler, "handles", [contract.name for contract in contracts])
+        return Team([handler], contracts, **settings)
+
+
+def _store_path(setting: str, folder: Path) -> Path:
+    if "://" in setting and not setting.startswith("sqlite:///"):
+        raise UsageError(f"CATHERD_STORE should be a path or sqlite:///path, not {setting.partition(':')[0]}://…")
+    return (folder / Path(setting.removeprefix("sqlite:///") or ".catherd/store.db").expanduser()).resolve()
+
+
+def _login() -> str:
+    try:
+        return getpass.getuser()
+    except (OSError, KeyError):  # a container's user can have no name
+        return "unknown"

@@ -1,0 +1,1 @@
+"""The built-in tools, and the sources that they read."""
