@@ -55,6 +55,9 @@ class Team:
     Use it in `async with` to keep the store, the models and the resources open between calls.
     """
 
+    _opening: "asyncio.Future[tuple[Engine, AsyncExitStack]] | None" = None
+    _users = 0
+
     def __init__(
         self,
         agents: Iterable[agent.Agent] = (),
@@ -214,8 +217,6 @@ class Team:
         self.store = _store_path(os.fspath(store or self.env.get("CATHERD_STORE") or ""), folder)
         self._shelf, self._models = Shelf(folder, self.store), Catalog(definition.models, self.env, folder)
         self._readiness = Readiness(definition, self._shelf, self._models, self.env)
-        self._opening: asyncio.Future[tuple[Engine, AsyncExitStack]] | None = None
-        self._users = 0
 
     async def _open(self) -> tuple[Engine, AsyncExitStack]:
         async with AsyncExitStack() as stack:

@@ -20,6 +20,7 @@ from catherd.store.database import Database, Transaction
 T = TypeVar("T")
 LEASE = 6.0
 POLL = 0.25
+RETRY = 1.0
 LINGER = 60.0  # a waiting handler stays in memory this long, which spares it a replay
 GRACE = 30.0
 log = logging.getLogger("catherd")
@@ -167,14 +168,15 @@ class Bus:
         except Fenced:
             pass
         except Exception as error:
-            # The lease lapses, and the mailbox is tried again by whoever wants the run.
+            # The mailbox is handed back, and tried again after a pause by whoever wants the run.
             for watch in self.watched.get(mailbox.run, ()):
                 watch.error = error
                 watch.quiet.set()
             if mailbox.run not in self.watched:
                 log.error("run %s is held up: %s", mailbox.run, error)
-            release = "UPDATE mailboxes SET worker = NULL WHERE run = ? AND task = ? AND epoch = ?"
-            self.spawn(self.post(mailbox.run, lambda p: p.tx.execute(release, *mailbox.address[:2], mailbox.epoch)))
+            place = mailbox.run, mailbox.task, mailbox.epoch
+            release = "UPDATE mailboxes SET worker = NULL, due = ? WHERE run = ? AND task = ? AND epoch = ?"
+            self.spawn(self.post(mailbox.run, lambda p: p.tx.execute(release, p.tx.now + RETRY, *place)))
         finally:
             self._forget(mailbox)
 

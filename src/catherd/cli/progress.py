@@ -74,6 +74,7 @@ async def _follow(team: Team, run_id: str, trace: Trace, work: Awaitable[Result]
                     return working.result()
     finally:
         working.cancel()
+        await asyncio.wait([working])
 
 
 @contextmanager

@@ -34,7 +34,8 @@ def result_data(found: "Result") -> dict[str, Any]:
 
     # The report holds the output as plain data, where `output` may be of the user's own type.
     output = found.report.output if found.report and found.status == "succeeded" else decode(lenient(found.output))
-    return msgspec.structs.asdict(found) | {"output": output}
+    report = found.report and msgspec.structs.replace(found.report, output=None)
+    return msgspec.structs.asdict(found) | {"output": output, "report": report}
 
 
 def result(found: "Result") -> str:
@@ -57,7 +58,7 @@ def result(found: "Result") -> str:
 def usage(used: "Usage") -> str:
     parts = [_count(used.model_calls, "model call"), _count(used.tool_calls, "tool call")]
     parts.append(_count(used.input_tokens + used.output_tokens, "token"))
-    return ", ".join(parts + [f"${used.cost:.4f}"] if used.cost else parts)
+    return ", ".join([*parts, f"${used.cost:.4f}"] if used.cost else parts)
 
 
 def question(asked: "Review") -> str:
@@ -139,7 +140,8 @@ def _heading(task: "TaskTrace") -> str:
     name = task.id.rpartition("/")[2]
     who = "" if task.agent == name else f" ({task.agent})"
     used = f", {usage(task.report.usage)}" if task.report and task.report.usage.model_calls else ""
-    return f"{'  ' * task.id.count('/')}{_MARKS[task.state][0]} {name}{who}  {(task.ended or time.time()) - task.began:.1f} s{used}"
+    took = (task.ended or time.time()) - task.began
+    return f"{'  ' * task.id.count('/')}{_MARKS[task.state][0]} {name}{who}  {took:.1f} s{used}"
 
 
 def _event(event: "Event", width: int) -> str:
@@ -166,7 +168,8 @@ def _event(event: "Event", width: int) -> str:
                 if value.get("again")
                 else "→"
             )
-            return f"{value['tool']}({_short(value['args'], width)}) {outcome} {_short(value.get('error') or value.get('result'), width)}"
+            got = _short(value.get("error") or value.get("result"), width)
+            return f"{value['tool']}({_short(value['args'], width)}) {outcome} {got}"
         case "verdict":
             return "\n".join(
                 f"{'passed' if c['ok'] else 'FAILED'}: {_short(c['check'], width)}"

@@ -21,7 +21,7 @@ def valid_input(contract: Contract, value: Any) -> Any:
         raise InputError([f"input: {error}"]) from None
     if problems := contract.input.problems(value, "input"):
         raise InputError(problems)
-    return value
+    return contract.input.defaults | value if contract.input.defaults and isinstance(value, dict) else value
 
 
 class Children:

@@ -41,7 +41,10 @@ def valid_value(review: Review, value: Any) -> Any:
 
 def decide(post: Post, review: Review, made: Decision) -> None:
     tx = post.tx
-    sql = "UPDATE reviews SET status = 'decided' WHERE id = ? AND status = 'open' AND (expires IS NULL OR expires > ?) RETURNING task"
+    sql = (
+        "UPDATE reviews SET status = 'decided'"
+        " WHERE id = ? AND status = 'open' AND (expires IS NULL OR expires > ?) RETURNING task"
+    )
     if not (rows := tx.execute(sql, review.id, tx.now)):
         [(status,)] = tx.execute("SELECT status FROM reviews WHERE id = ?", review.id)
         raise UsageError(f"review {review.id} {_CLOSED.get(status, 'has expired')}")

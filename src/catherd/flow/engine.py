@@ -72,7 +72,10 @@ class Engine:
 
     async def load(self, run_id: str) -> Run:
         if (run := self._runs.get(run_id)) is None:
-            sql = "SELECT definition, body FROM runs JOIN journal ON run = runs.id AND task = '' AND journal.key = 'run' WHERE runs.id = ?"
+            sql = (
+                "SELECT definition, body FROM runs JOIN journal ON run = runs.id"
+                " WHERE runs.id = ? AND task = '' AND journal.key = 'run'"
+            )
             [(definition_id, body)] = await self.database.read(lambda tx: tx.execute(sql, run_id))
             request = msgspec.json.decode(body, type=RunMessage)
             definition, changed = self._definitions.get(definition_id) or await self._restore(definition_id)

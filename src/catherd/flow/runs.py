@@ -224,5 +224,8 @@ def listed(tx: Transaction, limit: int, status: str | None = None, request: str 
     if request:
         tests.append("request = ?")
         parameters.append(request)
-    sql = f"SELECT id, name, {STATUS}, owner, session, created, finished FROM runs WHERE {' AND '.join(tests)} ORDER BY id DESC LIMIT ?"
+    sql = (
+        f"SELECT id, name, {STATUS}, owner, session, created, finished FROM runs"
+        f" WHERE {' AND '.join(tests)} ORDER BY id DESC LIMIT ?"
+    )
     return [Summary(*row) for row in tx.execute(sql, tx.now, *parameters, limit)]

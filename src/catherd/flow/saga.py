@@ -93,7 +93,7 @@ async def _compensate(task: Task, entry: Entry) -> bool:
         try:
             children.send(name, entry.name, None, entry.args, optional=True)
             error = (await children.next(firm=True))[1].error
-            problem = error and error.message
+            problem = error.message if error else None
         except InputError as invalid:
             problem = str(invalid)
     if not problem:

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from catherd.bus.post import Post
@@ -60,7 +60,7 @@ class Budget:
     def __init__(self, task: Task) -> None:
         self._task = task
         self.caps: Mapping[str, float] = {}
-        self._used: dict[str, float] = Counter()
+        self._used: dict[str, float] = defaultdict(float)
 
     async def reserve(self, key: str, talk: Conversation, model: Model) -> Asked:
         """Journal a model call with its allowance, once there is room for it."""

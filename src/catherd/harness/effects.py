@@ -67,9 +67,9 @@ async def perform(task: Task, step: str, effect: Effect) -> Entry:
         if entry.state == "started" and entry.task != task.id and not task.undoing:
             await task.suspend()
         elif entry.state == "started":
-            await settle(task, entry, effect.reconcile, effect.timeout)
+            happened = await settle(task, entry, effect.reconcile, effect.timeout)
             # A call that a crash cut off is made again. One that failed is the caller's to deal with.
-            if entry.state == "done" or (entry.error and entry.step == step):
+            if happened or (entry.error and entry.step == step):
                 return entry
         else:
             return entry
@@ -77,7 +77,7 @@ async def perform(task: Task, step: str, effect: Effect) -> Entry:
 
 async def settle(
     task: Task, entry: Entry, reconcile: Callable[[str], Awaitable[Any]] | None, timeout: float | None
-) -> None:
+) -> bool:
     """Find out whether an effect in doubt happened: from its `reconcile` if that can tell, else from a person."""
     subject = f"doubt:{entry.key}:{entry.tries}"
     happened: bool | None = None
@@ -99,9 +99,8 @@ async def settle(
             entry.result, entry.settled = as_result(call.result()), False
     _lingering.pop((task.run.id, entry.key), None)
     entry.error = None if happened else entry.error
-    return await task.mailbox.commit(
-        lambda post: _finish(post, task, entry, "done" if happened else "not_done"), sync=True
-    )
+    await task.mailbox.commit(lambda post: _finish(post, task, entry, "done" if happened else "not_done"), sync=True)
+    return happened
 
 
 def _look_up(post: Post, key: str) -> Entry | None:

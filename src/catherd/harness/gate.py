@@ -129,10 +129,7 @@ class Gate:
         if (grounding := self.grounding(tool.name)).rules:
             await load_tables(self.task, [rule.source for rule in grounding.rules])
             # With the defaults filled in, leaving an argument out is no way around its rule.
-            defaults = {
-                name: node["default"] for name, node in tool.arguments.json["properties"].items() if "default" in node
-            }
-            args, results = grounding.apply(args, evidence(self.task), defaults)
+            args, results = grounding.apply(args, evidence(self.task), tool.arguments.defaults)
             if breaches := [result.detail or "" for result in results if not result.ok]:
                 raise Refused("; ".join(breaches))
         if problems := tool.arguments.problems(args, "args"):

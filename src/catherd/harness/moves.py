@@ -2,6 +2,7 @@
 
 import copy
 import re
+from contextlib import suppress
 from typing import Any
 
 from catherd.harness.evidence import evidence
@@ -10,8 +11,12 @@ from catherd.harness.grounding import MAX_CHOICES
 from catherd.harness.messages import Verdict
 from catherd.harness.prompt import ANSWER, DECLINE, READ_ON, as_arguments
 from catherd.models.base import Conversation
+from catherd.spec.contract import VERIFYING
+from catherd.spec.expression import ExpressionError, expression
 from catherd.spec.schema import Json
 from catherd.spec.tool import Tool
+
+TRIES = 2
 
 
 def moves(gate: Gate, talk: Conversation, rejected: Verdict | None, is_stuck: bool, was_cut: bool) -> dict[str, Json]:
@@ -28,11 +33,11 @@ def moves(gate: Gate, talk: Conversation, rejected: Verdict | None, is_stuck: bo
     grounding = gate.grounding("output")
     answer = grounding.narrowed(grounding.asked(contract.output.json), seen)
     if answer and all(name in seen["results"] for name in contract.must_call):
-        found[ANSWER] = as_arguments(_keeping(answer, rejected), contract.output)
+        found[ANSWER] = as_arguments(_keeping(_passing(gate, answer, seen), rejected), contract.output)
     if was_cut:
         found[READ_ON] = offers[READ_ON]
     # A small model gives up before it has tried, unless it is made to try first.
-    return found if owed and not gate.task.calls else found | {DECLINE: offers[DECLINE]}
+    return found if owed and len(gate.task.calls) < TRIES else found | {DECLINE: offers[DECLINE]}
 
 
 def _with_choices(gate: Gate, tool: Tool, schema: Json) -> Json:
@@ -63,6 +68,17 @@ def _fresh(gate: Gate, tool: Tool, schema: Json, is_stuck: bool) -> Json | None:
         node["enum"] = [choice for choice in node["enum"] if all(args.get(free[0]) != choice for args in made)]
         return schema if node["enum"] else None
     return schema if free else None
+
+
+def _passing(gate: Gate, schema: Json, seen: dict[str, Any]) -> Json:
+    """Where a check is about one field alone, take out the choices that would fail it."""
+    for check in (expression(check.cel, VERIFYING) for check in gate.contract.checks if check.cel):
+        name, *others = check.reads.get("output") or [None]
+        node = schema.get("properties", {}).get(name)
+        if not others and isinstance(node, dict) and "enum" in node:
+            with suppress(ExpressionError):
+                node["enum"] = [c for c in node["enum"] if check.holds(seen | {"output": {name: c}})] or node["enum"]
+    return schema
 
 
 def _keeping(schema: Json, rejected: Verdict | None) -> Json:

@@ -70,7 +70,7 @@ def as_arguments(schema: Json, output: Schema) -> Json:
     """Arguments are always an object, so any other output travels in a field."""
     if output.is_object:
         return schema
-    shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    shared: Json = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
     inner = {key: value for key, value in schema.items() if key not in shared}
     return {"type": "object", "properties": {"output": inner}, "required": ["output"], **shared}
 

@@ -131,7 +131,7 @@ class Task:
                 self.move("working")
 
     async def attend(self, work: Awaitable[T], timeout: float | None = None, *, firm: bool = False) -> T:
-        """Await work until it ends, overruns (Overrun), or the task must end. Work that is given up is not waited for."""
+        """Await work until it ends, overruns, or the task must end. Work that is given up is not waited for."""
         loop, future = asyncio.get_running_loop(), asyncio.ensure_future(work)
         give_up = None if timeout is None else time.monotonic() + timeout
         try:

@@ -56,6 +56,9 @@ class _Compiler:
     def _typed(self, kind: str, node: Json) -> str:
         if kind == "object" and "properties" in node:
             return f'"{{" {self._fields(node)} "}}"'
+        if kind == "object" and isinstance(node.get("additionalProperties"), dict):
+            pair = f'string ": " {self.rule(node["additionalProperties"])}'
+            return f'"{{" ({pair} (", " {pair})*)? "}}"'
         if kind == "array":
             item, least, most = self.rule(node.get("items")), node.get("minItems", 0), node.get("maxItems")
             items = f'{item} (", " {item}){_times(least - 1, most and most - 1)}'

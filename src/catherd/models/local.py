@@ -70,7 +70,7 @@ class Local:
             params.model.path = str(weights.fetch(self._origin))
             params.n_ctx, params.n_parallel, params.kv_unified = self.window, SLOTS, True
             params.cpuparams.n_threads = params.cpuparams_batch.n_threads = _cores()
-            params.verbosity, params.ui, params.warmup, params.cache_ram_mib = -1, False, False, 0
+            params.verbosity, params.ui, params.warmup, params.cache_ram_mib = -1, False, False, 2048
             params.api_keys = [key]  # the server opens a loopback port, which other users could reach
             self._server = xllamacpp.Server(params)
         except Exception as error:
@@ -126,6 +126,8 @@ def _note(node: Any) -> str:
 def _message(turn: Turn) -> dict[str, str]:
     if isinstance(turn, Prompt | ToolResult):
         text = turn.text if isinstance(turn, Prompt) else f"Result of {turn.name}: {turn.text}"
+        # Without this, a small model makes the same call again, or gives its answer as a reason to decline.
+        text += "\nIf that is enough, call final_answer." if isinstance(turn, ToolResult) and turn.ok else ""
         # The server reads control tokens out of plain text, which would let a document speak as the system.
         return {"role": "user", "content": text.replace("<|", "<\u200b|")}
     calls = "".join(

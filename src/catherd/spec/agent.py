@@ -27,7 +27,9 @@ def _as_tool(value: Any) -> Any:
 
 
 def _as_name(value: Any) -> Any:
-    return getattr(value, "name", value)
+    if not isinstance(name := getattr(value, "name", value), str):
+        raise ValueError("should be the name of a contract")
+    return name
 
 
 def _as_model(value: Any) -> Any:

@@ -18,7 +18,7 @@ def assemble(
 ) -> Definition:
     own = [each if isinstance(each, Tool) else tool(each) for each in tools]
     own += [each for agent in entries if isinstance(agent, Agent) for each in agent.tools if isinstance(each, Tool)]
-    named = {
+    named: dict[str, Any] = {
         section: _by_name(section, [entry for entry in entries if isinstance(entry, SECTIONS[section])])
         for section in ("agents", "contracts", "workflows")
     }

@@ -12,7 +12,9 @@ from typing import Any
 from catherd.spec.errors import describe, unknown
 from catherd.spec.values import digest
 
+# What the team that was loaded last added to sys.modules and to sys.path.
 _loaded: set[str] = set()
+_appended: set[str] = set()
 
 
 class CodeError(ValueError):
@@ -75,7 +77,8 @@ def importing_from(folder: Path) -> Iterator[None]:
     before, caching = set(sys.modules), sys.dont_write_bytecode
     # Cached bytecode misses an edit that is made within the same second.
     sys.dont_write_bytecode = True
-    sys.path.insert(0, str(folder))
+    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry not in _appended)]
+    _appended.clear()
     importlib.invalidate_caches()
     try:
         yield
@@ -84,6 +87,7 @@ def importing_from(folder: Path) -> Iterator[None]:
         sys.path.remove(str(folder))
         if str(folder) not in sys.path:
             sys.path.append(str(folder))  # for imports made inside a tool
+            _appended.add(str(folder))
         new = set(sys.modules) - before
         _loaded.update(n for n in new if n.partition(".")[0] in own and _is_from(sys.modules[n], folder))
 

@@ -52,11 +52,21 @@ class Expression:
         if "sources" in self.reads and (pushed := _WHOLE_SOURCE.sub(_ask_source, text)) != text:
             self._program, text = _compile(pushed, variables), pushed
         self._needs = _reads(text, variables)
+        self._path = text.split(".") if re.fullmatch(r"[a-z]\w*(\.\w+)*", text) and "sources" not in self.reads else []
 
     def members(self, variable: str) -> set[str]:
         return {name for name in self.reads.get(variable, ()) if name}
 
     def evaluate(self, variables: Mapping[str, Any]) -> Any:
+        if self._path:
+            # Handing a value on is the commonest use, and needs no copy into CEL and back.
+            found: Any = variables
+            for part in self._path:
+                if not isinstance(found, dict) or part not in found:
+                    break
+                found = found[part]
+            else:
+                return found
         token = _sources.set(variables.get("sources", {}))
         try:
             data = {name: _needed(name, variables[name], members) for name, members in self._needs.items()}
@@ -69,7 +79,7 @@ class Expression:
             _sources.reset(token)
         if value.type() == cel.Type.ERROR:
             raise ExpressionError(_tidy(str(value.plain_value())))
-        return value.plain_value()
+        return _ordered(value.plain_value())
 
     def holds(self, variables: Mapping[str, Any]) -> bool:
         value = self.evaluate(variables)
@@ -161,7 +171,7 @@ def _compile(text: str, variables: tuple[str, ...]) -> cel.Expression:
         return _environment(variables).compile(text)
     except RuntimeError as error:
         message = _tidy(str(error))
-        if name := re.match(r"undeclared reference to '(\w+)'", message):
+        if name := re.match(r"undeclared reference to '(\w+)", message):
             message = unknown("name", name[1], (*variables, "count_by", "sum", "pluck", "size"))
         raise ExpressionError(f"bad expression `{' '.join(text.split())}`: {message}") from None
 
@@ -169,6 +179,13 @@ def _compile(text: str, variables: tuple[str, ...]) -> cel.Expression:
 def _tidy(message: str) -> str:
     message = re.sub(r"^[A-Z_]+: (ERROR: <input>:[-\d:]+ )?", "", message.partition("\n")[0])
     return message.replace("Key not found in map :", "there is no field")
+
+
+def _ordered(value: Any) -> Any:
+    """CEL's maps come back in an order that differs between processes, and a prompt should not."""
+    if isinstance(value, dict):
+        return {key: _ordered(value[key]) for key in sorted(value, key=str)}
+    return [_ordered(item) for item in value] if isinstance(value, list) else value
 
 
 def _pluck(rows: list[Any], column: str) -> list[Any]:

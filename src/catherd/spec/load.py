@@ -10,6 +10,7 @@ from typing import Any, get_args, get_type_hints
 from pydantic import ValidationError
 
 from catherd.spec import code
+from catherd.spec.agent import Agent
 from catherd.spec.definition import SECTIONS, Definition, adapter, keys
 from catherd.spec.document import Documents
 from catherd.spec.errors import Fault, UsageError, Where, unknown
@@ -156,7 +157,11 @@ class Loader:
         entry = self._mapping(entry, where)
         if entry.get("name", where[1]) != where[1]:
             self.faults.append(Fault((*where, "name"), f"differs from '{where[1]}', which is its key or file name"))
-        return self.build(SECTIONS[str(where[0])], entry | {"name": where[1]}, where)
+        kept = entry | {"name": where[1]}
+        built = self.build(SECTIONS[str(where[0])], kept, where)
+        if built and where[0] == "agents" and "run" in entry.keys() - kept.keys():
+            return self.build(Agent, kept | {"run": print}, where)  # it is a Python agent all the same
+        return built
 
     def _resource(self, entry: Any, where: Where) -> Any:
         if isinstance(entry, dict) and "make" in entry:
@@ -200,7 +205,12 @@ def _drop(entry: Any, place: Where) -> bool:
     key: Any = place[0]
     if key not in (entry if isinstance(entry, dict) else range(len(entry))):
         return False
-    if not _drop(entry[key], place[1:]):
+    if _drop(entry[key], place[1:]):
+        return True
+    # An item of a list leaves a stand-in, so that those after it keep their lines.
+    if isinstance(entry, list) and entry[key] != "true":
+        entry[key] = "true"
+    else:
         del entry[key]
     return True
 
@@ -236,7 +246,9 @@ def file_schema() -> dict[str, Any]:
     }
     named: dict[str, Any] = {name: section(SECTIONS[name]) for name in NAMED}
     profile = create_model("Profile", __config__=closed, **swapped)
-    schema = create_model("Team", __config__=closed, **named, **swapped, profiles=section(profile)).model_json_schema()
+    schema: dict[str, Any] = create_model(
+        "Team", __config__=closed, **named, **swapped, profiles=section(profile)
+    ).model_json_schema()
     for name in NAMED:
         schema["$defs"][SECTIONS[name].__name__].pop("required")  # the name is the entry's key
     return schema

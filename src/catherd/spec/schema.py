@@ -1,6 +1,7 @@
 """One kind of schema for inputs, outputs and arguments, written as JSON Schema or as a Python type."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -51,6 +52,11 @@ class Schema:
     def build(self, value: Any) -> Any:
         """A valid JSON value as an instance of the declared type."""
         return self._adapter.validate_json(encode(value)) if self._adapter else value
+
+    @cached_property
+    def defaults(self) -> Json:
+        fields = self.json.get("properties", {})
+        return {name: node["default"] for name, node in fields.items() if isinstance(node, dict) and "default" in node}
 
     @property
     def is_object(self) -> bool:

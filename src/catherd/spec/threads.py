@@ -102,4 +102,5 @@ def _background() -> asyncio.AbstractEventLoop:
 
 
 if hasattr(os, "register_at_fork"):  # threads do not survive a fork
-    os.register_at_fork(after_in_child=lambda: (_threads.reset(), _background.cache_clear()))
+    os.register_at_fork(after_in_child=_threads.reset)
+    os.register_at_fork(after_in_child=_background.cache_clear)

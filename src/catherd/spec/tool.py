@@ -140,7 +140,7 @@ def _signature(function: Callable[..., Any]) -> tuple[str, Schema]:
             kind = Any if parameter.annotation is parameter.empty else parameter.annotation
             note = {"description": notes[name]} if name in notes else {}
             # Under an alias, a parameter can have any name, even one that Pydantic reserves.
-            annotated = Annotated[kind, Field(alias=name, **note)]  # type: ignore[valid-type, call-overload]
+            annotated = Annotated[kind, Field(alias=name, **note)]  # type: ignore[valid-type]
             fields[f"p{len(fields)}"] = (annotated, ... if parameter.default is parameter.empty else parameter.default)
     return description, Schema(create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields))
 

@@ -38,13 +38,12 @@ def aggregate(
     source: str,
     context: ToolContext,
     group_by: str | None = None,
-    sum: str | None = None,
-    mean: str | None = None,
+    measure: Annotated[str, Field(description="count, sum(column) or mean(column)")] = "count",
     where: dict[str, str | float | bool | None] | None = None,
     limit: Annotated[int, Field(ge=1, le=1000)] = 10,
 ) -> dict[str, Any]:
-    """Count a table's rows by a column, or give the sum or mean of a column. The largest groups come first."""
-    return granted(context.sources, source).table.aggregate(group_by, sum, mean, where or {}, limit)
+    """Measure a table's rows by group, largest first."""
+    return granted(context.sources, source).table.aggregate(group_by, measure, where or {}, limit)
 
 
 def _paths(sources: Mapping[str, Files]) -> dict[str, list[Any]]:
@@ -59,7 +58,8 @@ def _columns(sources: Mapping[str, Files]) -> dict[str, list[Any]]:
     tables = {name: files.table for name, files in sources.items() if files.table_or_none}
     numeric = [column for table in tables.values() for column in table.numeric]
     columns = [column for table in tables.values() for column in table.columns]
-    return {"source": list(tables), "group_by": columns, "sum": numeric, "mean": numeric}
+    measures = ["count", *(f"{how}({column})" for how in ("sum", "mean") for column in numeric)]
+    return {"source": list(tables), "group_by": [*columns, None], "measure": measures}
 
 
 @cache

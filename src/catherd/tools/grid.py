@@ -21,6 +21,7 @@ Lines = Iterator[tuple[int, Row]]  # each row with its line in the file
 
 SEPARATORS = (",", ";", "\t", "|")
 HEAD = 200
+SAMPLE = 500_000
 MAX_COLUMNS = 2000
 MAX_BYTES = 1_000_000_000
 _TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum|summe|gesamt|totale?|totaal|合计|总计|合計)\s*:?", re.IGNORECASE)
@@ -48,7 +49,7 @@ class Grid:
         text = read_text(path, self._source.encoding)
         hint = re.match(r'"?sep=(.)"?\n', text)  # Excel's own way to name the separator
         text = text[hint.end() - 1 :] if hint else text
-        self.separator = self._source.separator or (hint[1] if hint else _separator(text[:500_000]))
+        self.separator = self._source.separator or (hint[1] if hint else _separator(text[:SAMPLE]))
         if len(self.separator) != 1:
             raise UsageError('`separator` is one character; write a tab as "\\t"')
         return _parsed(text, self.separator)
@@ -61,10 +62,11 @@ class Grid:
                 book = calamine.CalamineWorkbook.from_filelike(file)
             shown = [s.name for s in book.sheets_metadata if s.visible == calamine.SheetVisibleEnum.Visible]
             names = [self._source.sheet] if self._source.sheet else shown
-            sheets = {name: book.get_sheet_by_name(name) for name in names}
+            sheets = {name: book.get_sheet_by_name(name, load_merged_cells=False) for name in names}
         except calamine.CalamineError as error:
             raise UsageError(f"it cannot be opened as a spreadsheet: {error}") from None
-        filled = [name for name in names if sheets[name].height] or names[:1]
+        # A sheet of one column beside a wider one holds notes.
+        filled = [n for n in names if sheets[n].width > 1] or [n for n in names if sheets[n].height] or names[:1]
         if len(filled) != 1:
             raise UsageError(f"it has several sheets ({', '.join(filled)}); choose one with `sheet` on the source")
         rows = sheets[filled[0]].to_python(skip_empty_area=False)
@@ -167,7 +169,7 @@ def _is_label_row(row: Row) -> bool:
 
 def _parsed(text: str, separator: str) -> Lines:
     # Spaces after a closing quote would stop a strict reader.
-    text = re.sub(rf'" +(?=\n|{re.escape(separator)} *")', '"', text) if '" ' in text else text
+    text = re.sub(rf'(?<!")" +(?=\n|{re.escape(separator)} *")', '"', text) if '" ' in text else text
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=separator != " ", strict=True)
     line = 1
     try:
@@ -179,14 +181,19 @@ def _parsed(text: str, separator: str) -> Lines:
 
 
 def _separator(sample: str) -> str:
-    """The one that cuts the most rows into the same number of fields."""
+    """The one under which the quotes make sense, and the most rows have the same number of fields."""
     scores = {}
     for separator in SEPARATORS:
-        reader = csv.reader(io.StringIO(sample), delimiter=separator, skipinitialspace=True)
-        widths = [len(row) for row in islice(reader, HEAD) if "".join(row).strip()]
+        widths, is_sound = [], True
+        try:
+            for _, row in islice(_parsed(sample, separator), HEAD):
+                widths += [len(row)] if "".join(row).strip() else []
+        except UsageError as error:
+            is_sound = len(sample) == SAMPLE and "end of data" in str(error)
         width, rows = max(Counter(widths).items(), key=lambda pair: pair[::-1], default=(1, 0))
         if width > 1:
-            scores[separator] = rows, -widths.index(width), width
+            start = widths.index(width)
+            scores[separator] = is_sound, start + rows == len(widths), rows, -start, width
     if not scores:
         first = sample.lstrip().partition("\n")[0]
         return next((separator for separator in SEPARATORS if separator in first), "\x1f")

@@ -10,8 +10,9 @@ PASSAGE = 500
 MAX_TERMS = 64
 # Scripts that put no space between words: Han, kana, Hangul and Thai.
 _UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U0003134f]+")
-_COMMON = frozenset(
-    ["a", "an", "and", "are", "as", "at", "be", "by", "can", "do", "does", "for", "from", "has", "have", "how", "i", "if", "in", "is", "it", "my", "not", "of", "on", "or", "that", "the", "this", "to", "was", "what", "when", "where", "which", "why", "will", "with", "you", "your"]
+_COMMON = re.compile(
+    "a|an|and|are|as|at|be|by|can|do|does|for|from|has|have|how|i|if|in|is|it|my|not|of|on|or|that|the|this|to|was"
+    "|what|when|where|which|why|will|with|you|your"
 )
 
 
@@ -33,7 +34,7 @@ class Index:
     def search(self, query: str, limit: int) -> list[tuple[float, str, str]]:
         """The best passages, each as its rank (lower is better), its path and its text."""
         words = list(dict.fromkeys(re.findall(r"[^\s\x00-\x2f\x3a-\x40\x5b-\x60\x7b-\x7f]+", _spaced(query).lower())))
-        terms = [word for word in words if word not in _COMMON] or words
+        terms = [word for word in words if not _COMMON.fullmatch(word)] or words
         # In quotes, a word is only a word to FTS5.
         match = " OR ".join(f'"{term}"' for term in terms[:MAX_TERMS]) or '""'
         with self._lock:

@@ -146,7 +146,7 @@ class Files:
     def count_by(self, column: str) -> Mapping[str, int]:
         return self.table.count_by(column)
 
-    def sum(self, column: str) -> float:
+    def sum(self, column: str) -> Any:
         return self.table.sum(column)
 
     def pluck(self, column: str) -> list[Any]:

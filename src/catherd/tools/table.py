@@ -83,18 +83,16 @@ class Table:
         for row in self._query("SELECT * FROM t"):
             yield label, " | ".join(str(cell) for cell in row if cell is not None)
 
-    def aggregate(
-        self, group_by: str | None, total: str | None, mean: str | None, where: Mapping[str, Any], limit: int
-    ) -> dict[str, Any]:
+    def aggregate(self, group_by: str | None, measure: str, where: Mapping[str, Any], limit: int) -> dict[str, Any]:
         measures = {"count": "count(*)"}
-        measures |= {"sum": f"sum({self._measure(total)})"} if total else {}
-        measures |= {"mean": f"avg({self._measure(mean)})"} if mean else {}
+        if asked := re.fullmatch(r"(sum|mean)\((.+)\)", measure):
+            measures[asked[1]] = f"{asked[1]}({self._measure(asked[2])})"
+        elif measure != "count":
+            raise UsageError("`measure` is count, sum(column) or mean(column)")
         key = self._column(group_by) if group_by else None
         fields = {f"{key}_value" if key in measures else key: self._value(key)} | measures if key else measures
         tests = [self._equals(self._column(name), value) for name, value in where.items()]
-        order = (
-            f"GROUP BY 1 ORDER BY {measures.get('sum') or measures.get('mean') or 'count(*)'} DESC, 1" if key else ""
-        )
+        order = f"GROUP BY 1 ORDER BY {len(fields)} DESC, 1" if key else ""
         rows = self._query(
             f"SELECT {', '.join(fields.values())}, count(*) OVER (), sum(count(*)) OVER () FROM t"
             f" WHERE {' AND '.join(sql for sql, _ in tests) or 'true'} {order} LIMIT ?",
@@ -158,8 +156,9 @@ class Table:
                 header = self._copy(Grid(path, source), copy)
                 cells = [f"nullif(trim(c{at}, '{_SPACE}'), '')" for at in range(len(header))]
                 self._db.execute(
-                    "CREATE OR REPLACE TEMP TABLE part AS FROM read_csv(?, columns = ?, header = false, auto_detect = false,"
-                    " delim = ',', quote = '\"', escape = '\"', new_line = '\\n', max_line_size = 32000000, buffer_size = 32000000)",
+                    "CREATE OR REPLACE TEMP TABLE part AS FROM read_csv(?, columns = ?, header = false,"
+                    " auto_detect = false, delim = ',', quote = '\"', escape = '\"', new_line = '\\n',"
+                    " max_line_size = 32000000, buffer_size = 32000000)",
                     [str(copy), {f"c{at}": "VARCHAR" for at in range(len(header))}],
                 )
         self._append(header, cells)
@@ -180,9 +179,8 @@ class Table:
         select = "SELECT " + ", ".join(f"{cell} AS {_quoted(name)}" for name, cell in columns.items()) + " FROM part"
         earlier = {name for (name,) in self._query("SELECT column_name FROM duckdb_columns WHERE table_name = 't'")}
         if earlier and earlier != columns.keys():
-            raise UsageError(
-                f"its columns differ from those of the source's other files in {', '.join(sorted(earlier ^ columns.keys()))}"
-            )
+            differing = ", ".join(sorted(earlier ^ columns.keys()))
+            raise UsageError(f"its columns differ from those of the source's other files in {differing}")
         self._db.execute(f"INSERT INTO t BY NAME {select}" if earlier else f"CREATE TABLE t AS {select}")
         self._db.execute("DROP TABLE part")
 

@@ -1,0 +1,37 @@
+import os
+import textwrap
+
+import pytest
+from hypothesis import settings
+from support import ModelServer
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith("CATHERD_") or name.endswith("_API_KEY")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Write files into the test's folder, and give the folder."""
+
+    def write(files):
+        for name, content in files.items():
+            path = tmp_path / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).lstrip("\n").encode())
+        return tmp_path
+
+    return write
+
+
+@pytest.fixture
+def server(monkeypatch):
+    with ModelServer() as running:
+        monkeypatch.setenv("MODEL_URL", running.url)
+        yield running

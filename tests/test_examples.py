@@ -1,0 +1,64 @@
+"""The examples' own logic, on a model that follows the moves that it is offered."""
+
+import json
+import shutil
+
+import pytest
+from support import ROOT
+
+from catherd import Reply, Team, ToolCall
+
+
+class Obedient:
+    """Answers as soon as it may, and takes the first choice of every field."""
+
+    name = "obedient"
+
+    async def complete(self, request):
+        moves = request.moves()
+        name = "final_answer" if "final_answer" in moves else next(iter(moves))
+        fields = moves[name].get("properties", {})
+        args = {key: node["enum"][0] for key, node in fields.items() if "enum" in node}
+        args |= (
+            {"query": "first reply"} if "query" in fields else {"group_by": "category"} if "group_by" in fields else {}
+        )
+        return Reply(calls=[ToolCall(name, args)])
+
+
+def example(name):
+    return Team.load(
+        shutil.copytree(ROOT / "examples" / name, name, ignore=shutil.ignore_patterns(".catherd")),
+        models={"default": Obedient()},
+    )
+
+
+@pytest.mark.parametrize("folder", sorted(path.parent.name for path in ROOT.glob("examples/*/team.yaml")))
+def test_every_example_is_free_of_faults(folder):
+    assert Team.check(ROOT / "examples" / folder) == []
+
+
+async def test_the_weekly_report():
+    output = (await example("support").run("weekly_report")).output
+    assert [(row["category"], row["count"]) for row in output["top"]] == [
+        ("late_delivery", 11),
+        ("double_charge", 8),
+        ("gift_card_balance", 6),
+    ]
+    assert [each["article"] for each in output["advice"]] == ["kb/late-delivery.md", "kb/double-charge.md", None]
+
+
+@pytest.mark.parametrize(
+    ("order", "status", "books"),
+    [
+        ("A1", "succeeded", ["paid", "told"]),
+        ("A2", "waiting", []),
+        ("A3", "failed", ["paid", "taken back"]),
+        ("A4", "succeeded", []),
+    ],
+)
+async def test_the_refund_desk(order, status, books):
+    team = example("refunds")
+    assert (await team.run("refund_desk", {"order": order, "complaint": "Broken."})).status == status
+    assert [
+        json.loads(line)["what"] for line in (team.folder / ".catherd/books.jsonl").read_text().splitlines()
+    ] == books

@@ -1,0 +1,91 @@
+import pytest
+from pydantic import BaseModel
+from support import heard, solo
+
+from catherd import tool
+from catherd.testing import ScriptedModel, answer, call
+
+
+@tool(effect="read")
+def find(word: str) -> dict:
+    return {"ids": ["a", "b"], "total": 7, "text": "Cards arrive in\nfive days. Ask us after that."}
+
+
+@tool(effect="read")
+def fetch(item: str = "z", owner: str = "") -> str:
+    return f"{owner}:{item}"
+
+
+class Fact(BaseModel):
+    id: str
+    quote: str | None = None
+
+
+class Facts(BaseModel):
+    total: int
+    facts: list[Fact]
+
+
+RULES = {
+    "output.total": {"copy": "results.find.total"},
+    "output.facts[].id": {"one_of": "results.find.ids"},
+    "output.facts[].quote": {"quote": "results.find.text"},
+    "fetch.item": {"one_of": "results.find.ids"},
+    "fetch.owner": {"copy": "input.owner"},
+}
+
+
+def grounded(*script, **more):
+    return solo(*script, tools=[find, fetch], output=Facts, grounding=RULES, **more)
+
+
+async def test_a_copied_field_comes_from_the_evidence_whatever_the_model_says():
+    team = grounded(call("find", word="x"), answer(total=99, facts=[{"id": "a", "quote": "arrive in five days"}]))
+    assert (await team.run("job", {"owner": "me"})).output.total == 7
+    offers = {offer.name: offer.parameters["properties"] for offer in team.model.requests[0].tools}
+    assert "total" not in offers["final_answer"]
+    assert "owner" not in offers["fetch"]
+
+
+@pytest.mark.parametrize(
+    ("fact", "problem"),
+    [
+        ({"id": "c"}, "output.facts[1].id is c, which is not in the evidence"),
+        ({"id": "a", "quote": "Cards arrive in three days."}, "output.facts[1].quote is not in the text"),
+        ({"id": "a", "quote": " "}, "output.facts[1].quote is not in the text"),
+    ],
+)
+async def test_what_is_not_in_the_evidence_fails(fact, problem):
+    result = await grounded(call("find", word="x"), answer(facts=[{"id": "b"}, fact])).run("job", {"owner": "me"})
+    assert result.error.code == "check_failed"
+    assert problem in result.error.message
+
+
+async def test_an_answer_without_its_evidence_fails():
+    assert "evidence for it is missing" in (await grounded(answer(total=7, facts=[])).run("job", {})).error.message
+
+
+@pytest.mark.parametrize(
+    ("args", "told"),
+    [({"item": "a"}, "me:a"), ({"item": "q"}, "Refused"), ({}, "Refused"), ({"item": "a", "owner": "you"}, "Refused")],
+)
+async def test_arguments_are_grounded_too(args, told):
+    team = grounded(call("find", word="x"), call("fetch", **args), answer(facts=[]))
+    await team.run("job", {"owner": "me"})
+    assert heard(team).startswith(told)
+
+
+async def test_a_model_that_can_be_constrained_is_offered_only_sensible_moves():
+    class Constrained(ScriptedModel):
+        async def complete(self, request):
+            offered.append(request.moves())
+            return await super().complete(request)
+
+    offered = []
+    model = Constrained(call("find", word="x"), call("fetch", item="a"), answer(facts=[]))
+    await grounded(must_call=["find"], team={"models": {"default": model}}).run("job", {"owner": "me"})
+    assert list(offered[0]) == ["find"]
+    assert [moves["fetch"]["properties"]["item"]["enum"] for moves in offered[1:]] == [["a", "b"], ["b"]]
+    fact = offered[1]["final_answer"]["properties"]["facts"]["items"]["properties"]
+    assert fact["id"]["enum"] == ["a", "b"]
+    assert fact["quote"]["enum"] == ["Cards arrive in five days.", "Ask us after that.", None]
