@@ -7,7 +7,7 @@ import pytest
 from support import heard, solo
 
 from catherd import Agent, Contract, InputError, ModelError, Reply, Step, Team, UsageError, Workflow, tool
-from catherd.spec.settings import Price
+from catherd.spec.models import Price
 from catherd.testing import ScriptedModel, answer, call
 
 PING = tool(lambda n: n, name="ping", effect="read")

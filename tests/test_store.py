@@ -88,11 +88,10 @@ async def test_a_store_is_migrated_forward_and_a_newer_one_is_refused(monkeypatc
     team = solo(answer())
     result = await team.run("job")
     assert stat.S_IMODE(os.stat(STORE).st_mode) == 0o600
-    migrations.MIGRATIONS.append("ALTER TABLE runs ADD COLUMN added TEXT")
-    try:
+    Path("next.sql").write_text("ALTER TABLE runs ADD COLUMN added TEXT;")
+    with monkeypatch.context() as upgrade:
+        upgrade.setitem(migrations.MIGRATIONS, "999_next", Path("next.sql"))
         assert await team.result(result.run_id) == result
-    finally:
-        migrations.MIGRATIONS.pop()
     with pytest.raises(StoreError, match="upgrade catherd"):
         await team.runs()
 

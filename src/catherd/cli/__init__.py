@@ -3,15 +3,14 @@
 import io
 import sys
 from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any
 
 import click
 
 from catherd import __version__
+from catherd.cli import commands
 from catherd.spec.errors import CatherdError, UsageError
-
-# Each of these modules lists its commands in `COMMANDS`.
-MODULES = ("teams", "runs", "reviews")
 
 
 class Commands(click.Group):
@@ -38,6 +37,6 @@ def main() -> None:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
-for _module in MODULES:
-    for _command in import_module(f"catherd.cli.{_module}").COMMANDS:
+for _module in iter_modules(commands.__path__):
+    for _command in import_module(f"catherd.cli.commands.{_module.name}").COMMANDS:
         main.add_command(_command)

@@ -12,7 +12,7 @@ from catherd.harness.task import Task
 from catherd.models.base import Conversation, Model, Reply
 from catherd.spec.errors import Failure
 from catherd.spec.limits import WAIT
-from catherd.spec.settings import Price
+from catherd.spec.models import Price
 from catherd.store.database import Transaction
 
 REPLY_CAP = 4096  # reserved for a reply when the model's settings give no max_tokens

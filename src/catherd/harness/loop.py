@@ -3,20 +3,19 @@
 Each step first looks for its own record, so running the loop again replays the journal and then goes on.
 """
 
-import time
 from itertools import count
 
 from catherd.harness import prompt
-from catherd.harness.budget import unanswered
-from catherd.harness.evidence import load_tables
+from catherd.harness.asking import Asker
 from catherd.harness.gate import Gate
-from catherd.harness.messages import Asked, Replied, Usage, Verdict
+from catherd.harness.messages import Verdict
 from catherd.harness.moves import moves
 from catherd.harness.prompt import ANSWER, DECLINE, READ_ON
 from catherd.harness.verify import complaint, rejection, verify
-from catherd.models.base import Model, ModelError, Prompt, Reply, Request, ToolCall, ToolResult, cost_of, estimate
-from catherd.spec.errors import Failure, describe
+from catherd.models.base import Model, Prompt, Reply, ToolCall, ToolResult
+from catherd.spec.errors import Failure
 from catherd.spec.limits import REPAIRS
+from catherd.spec.schema import Json
 from catherd.spec.threads import in_thread
 from catherd.spec.values import brief, digest
 
@@ -31,14 +30,13 @@ def declined(reason: object, missing: object) -> Failure:
 
 class Loop:
     def __init__(self, gate: Gate, model: Model, attempt: str) -> None:
-        self.gate, self.task, self.model, self.attempt = gate, gate.task, model, attempt
+        self.gate, self.task, self.asker, self.attempt = gate, gate.task, Asker(gate, model), attempt
         repairs = gate.contract.limits.repairs
         self.repairs = REPAIRS if repairs is None else repairs
         self.width = min(prompt.EXCERPT, (getattr(model, "window", None) or 10**9) // 2)
         self.rejected: Verdict | None = None
         self.idle, self.was_cut = 0, False
         self.seen: set[str] = set()
-        self.ids: set[str] = set()
 
     async def run(self) -> Verdict:
         gate, task, output = self.gate, self.task, self.gate.contract.output
@@ -49,8 +47,7 @@ class Loop:
             task.mailbox.write(key, "prompt", {"system": talk.system, "task": talk.turns[0].text})
         for turn in count(1):
             key = f"{self.attempt}.{turn}"
-            talk.turns.append(reply := await self._ask(key))
-            self.ids.update(call.id for call in reply.calls)
+            talk.turns.append(reply := await self.asker.ask(key, talk, self._moves))
             ending = reply.calls[0] if len(reply.calls) == 1 and reply.calls[0].name in (ANSWER, DECLINE) else None
             if reply.cut:
                 self._correct(
@@ -76,6 +73,9 @@ class Loop:
                     "That is not an answer",
                 )
         raise AssertionError("unreachable")
+
+    def _moves(self) -> dict[str, Json]:
+        return moves(self.gate, self.talk, self.rejected, self.idle > 0, self.was_cut)
 
     def _correct(self, reply: Reply, failure: Failure, text: str | None = None) -> None:
         """Tell the model what was wrong, while it has repairs left."""
@@ -114,51 +114,3 @@ class Loop:
         if not made or not isinstance(offset, int) or offset < 0:
             return "Refused: give the id and the offset that the result named.", False
         return prompt.result_text(args["id"], made, self.width, offset), True
-
-    async def _ask(self, key: str) -> Reply:
-        """One model call. A recorded reply is never paid for again."""
-        task, budget = self.task, self.gate.budget
-        for number in count():
-            ask_key, reply_key = f"{key}.ask{number or ''}", f"{key}.reply{number or ''}"
-            if replied := task.mailbox.get(reply_key, Replied):
-                task.catch_up(replied.clock)
-                budget.count(Usage.of(replied.reply))
-                if not replied.lost:
-                    return replied.reply
-            elif asked := task.mailbox.get(ask_key, Asked):
-                self._settle(reply_key, asked, unanswered(asked), 0.0, lost=True)
-            else:
-                return await self._call_model(ask_key, reply_key)
-        raise AssertionError("unreachable")
-
-    async def _call_model(self, ask_key: str, reply_key: str) -> Reply:
-        task, model, talk = self.task, self.model, self.talk
-        task.step = f"model call {task.usage.model_calls + 1}"
-        if hasattr(model, "prepare"):
-            await load_tables(task, [rule.source for rule in self.gate.grounding("output").rules])
-            with task.paused():
-                await task.attend(model.prepare())
-        asked = await self.gate.budget.reserve(ask_key, talk, model)
-        request = Request(talk, asked.cap, lambda: moves(self.gate, talk, self.rejected, self.idle > 0, self.was_cut))
-        began = time.monotonic()
-        try:
-            reply = await task.attend(model.complete(request))
-        except Exception as error:
-            # A refusal used nothing. A call that was given up may have used all that it was allowed.
-            spent = Reply(cost=0.0) if isinstance(error, ModelError) else unanswered(asked)
-            self._settle(reply_key, asked, spent, time.monotonic() - began, lost=True)
-            raise error if isinstance(error, Failure) else ModelError(describe(error)) from None
-        reply.input_tokens = reply.input_tokens or talk.estimate()
-        reply.output_tokens = reply.output_tokens or estimate((reply.text, reply.calls))
-        reply.model = reply.model or model.name
-        reply.cost = cost_of(reply, getattr(model, "price", None)) if reply.cost is None else reply.cost
-        self._settle(reply_key, asked, prompt.tidied(reply, self.ids, reply_key[:-6]), time.monotonic() - began)
-        return reply
-
-    def _settle(self, key: str, asked: Asked, reply: Reply, took: float, lost: bool = False) -> None:
-        budget, usage = self.gate.budget, Usage.of(reply)
-        replied = Replied(reply=reply, took=round(took, 4), clock=round(self.task.clock, 4), lost=lost)
-        self.task.mailbox.write(
-            key, "reply", replied, (lambda post: budget.settle(post, asked, usage)) if asked.held else None
-        )
-        budget.count(usage)

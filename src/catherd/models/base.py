@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import msgspec
 
 from catherd.spec.errors import Failure
+from catherd.spec.models import Price
 from catherd.spec.schema import Json
-from catherd.spec.settings import Price
 from catherd.spec.values import encode
 
 BYTES_PER_TOKEN = 3  # on the safe side for JSON and for most languages

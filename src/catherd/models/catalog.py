@@ -9,7 +9,8 @@ from catherd.models.base import Model
 from catherd.models.chat import Chat
 from catherd.spec.definition import adapter
 from catherd.spec.errors import UsageError, unknown
-from catherd.spec.settings import DeclaredModel, ModelSettings, connect
+from catherd.spec.models import DeclaredModel, ModelSettings
+from catherd.spec.settings import connect
 
 Env = Mapping[str, str]
 

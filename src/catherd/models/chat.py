@@ -8,7 +8,7 @@ import msgspec
 from catherd.models.base import ModelError, Prompt, Reply, Request, ToolCall, ToolResult, Turn
 from catherd.models.http import Endpoint
 from catherd.spec.errors import UsageError
-from catherd.spec.settings import ModelSettings
+from catherd.spec.models import ModelSettings
 from catherd.spec.values import brief, decode, encode
 
 

@@ -15,8 +15,8 @@ from catherd.models.base import Conversation, ModelError, Prompt, Reply, Request
 from catherd.models.chat import Chat
 from catherd.models.grammar import grammar
 from catherd.spec.errors import UsageError, describe
+from catherd.spec.models import ModelSettings, Price
 from catherd.spec.schema import Json
-from catherd.spec.settings import ModelSettings, Price
 from catherd.spec.threads import in_thread
 from catherd.spec.values import decode, encode
 

@@ -9,7 +9,8 @@ from catherd.spec.agent import Agent
 from catherd.spec.definition import SECTIONS, Definition, adapter
 from catherd.spec.errors import Fault, TeamError, Where
 from catherd.spec.limits import TeamLimits
-from catherd.spec.settings import DeclaredModel, DeclaredSource
+from catherd.spec.models import DeclaredModel
+from catherd.spec.settings import DeclaredSource
 from catherd.spec.tool import Tool, tool
 
 

@@ -15,7 +15,8 @@ from catherd.spec.definition import SECTIONS, Definition, adapter, keys
 from catherd.spec.document import Documents
 from catherd.spec.errors import Fault, UsageError, Where, unknown
 from catherd.spec.limits import TeamLimits
-from catherd.spec.settings import DeclaredModel, DeclaredSource, Resource
+from catherd.spec.models import DeclaredModel
+from catherd.spec.settings import DeclaredSource, Resource
 from catherd.spec.tool import Tool, tool
 
 NAMED = ("agents", "contracts", "workflows")

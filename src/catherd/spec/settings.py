@@ -11,41 +11,8 @@ from pydantic.dataclasses import dataclass
 
 from catherd.spec.errors import UsageError
 from catherd.spec.expression import ExpressionError, fill, inside, templates
-from catherd.spec.fields import DECLARED, Amount, Code, Count, Duration, Listed, Positive
+from catherd.spec.fields import DECLARED, Code, Count, Listed, Positive
 from catherd.spec.text import read_text
-
-
-@dataclass(frozen=True, kw_only=True, config=DECLARED)
-class Price:
-    """The price of a million tokens."""
-
-    input: Amount
-    output: Amount
-    cached: Amount | None = None
-
-
-@dataclass(frozen=True, kw_only=True, config=DECLARED)
-class ModelSettings:
-    provider: str
-    name: str | None = None
-    base_url: str | None = None
-    api_key: str | None = field(default=None, repr=False)
-    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
-    temperature: Amount | None = None
-    max_tokens: Positive | None = None
-    window: Positive | None = None
-    timeout: Duration = 120.0
-    retries: Count = 2
-    price: Price | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)
-
-
-def model_settings(value: Any) -> Any:
-    """Spell out the short form `provider:name`."""
-    if not isinstance(value, str):
-        return value
-    provider, _, name = value.partition(":")
-    return {"provider": provider, "name": name or None}
 
 
 @dataclass(frozen=True, config=DECLARED)
@@ -79,7 +46,6 @@ class Resource:
     args: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
 
-DeclaredModel = Annotated[ModelSettings, BeforeValidator(model_settings, json_schema_input_type=ModelSettings | str)]
 DeclaredSource = Annotated[Source, BeforeValidator(source_settings, json_schema_input_type=Source | str | list[str])]
 
 

@@ -1,61 +1,26 @@
-"""The store's schema. A released migration never changes; a new one is added after it."""
+"""Migrations: the files in `schema/`, applied in the order of their names. A released one never changes."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 from catherd.spec.errors import StoreError
 from catherd.store.database import Transaction
 
-MIGRATIONS = [
-    """
-    CREATE TABLE definitions (id TEXT PRIMARY KEY, body {json} NOT NULL);
+MIGRATIONS = {path.stem: path for path in sorted(Path(__file__).with_name("schema").glob("*.sql"))}
 
-    CREATE TABLE runs (
-        id TEXT PRIMARY KEY, name TEXT NOT NULL, owner TEXT NOT NULL, session TEXT, key TEXT,
-        request TEXT NOT NULL, definition TEXT NOT NULL, status TEXT NOT NULL,
-        created {real} NOT NULL, finished {real}, result {json}
-    );
-    CREATE UNIQUE INDEX runs_by_key ON runs (owner, key) WHERE key IS NOT NULL;
 
-    CREATE TABLE journal (
-        id {serial}, run TEXT NOT NULL, task TEXT NOT NULL, key TEXT NOT NULL, kind TEXT NOT NULL,
-        at {real} NOT NULL, body {json} NOT NULL
-    );
-    CREATE INDEX journal_by_task ON journal (run, task{and_id});
-
-    CREATE TABLE mailboxes (
-        run TEXT NOT NULL, task TEXT NOT NULL, queue TEXT NOT NULL, epoch INTEGER NOT NULL, worker TEXT,
-        due {real}, busy INTEGER NOT NULL, mail INTEGER NOT NULL, PRIMARY KEY (run, task)
-    ) {clustered};
-    CREATE INDEX mailboxes_by_due ON mailboxes (due) WHERE due IS NOT NULL;
-
-    CREATE TABLE ledger (
-        run TEXT NOT NULL, key TEXT NOT NULL, task TEXT NOT NULL, state TEXT NOT NULL, position INTEGER NOT NULL,
-        body {json} NOT NULL, PRIMARY KEY (run, key)
-    );
-    CREATE INDEX ledger_by_position ON ledger (run, position);
-
-    CREATE TABLE counters (
-        account TEXT NOT NULL, name TEXT NOT NULL, used {real} NOT NULL, held {real} NOT NULL,
-        PRIMARY KEY (account, name)
-    ) {clustered};
-
-    CREATE TABLE reviews (
-        id TEXT PRIMARY KEY, run TEXT NOT NULL, task TEXT NOT NULL, kind TEXT NOT NULL, status TEXT NOT NULL,
-        created {real} NOT NULL, expires {real}, body {json} NOT NULL
-    );
-    CREATE INDEX reviews_open ON reviews (run) WHERE status = 'open'
-    """,
-]
+def applied(tx: Transaction) -> set[str]:
+    return {name for (name,) in tx.execute("SELECT name FROM migrations")}
 
 
 def migrate(tx: Transaction, types: Mapping[str, str]) -> None:
     """Bring the store up to date. `types` spells the few words that differ between databases."""
     tx.lock("migrations")
-    tx.execute("CREATE TABLE IF NOT EXISTS migrations (version INTEGER PRIMARY KEY)")
-    [(version,)] = tx.execute("SELECT count(*) FROM migrations")
-    if version > len(MIGRATIONS):
-        raise StoreError(f"the store has format {version} and this catherd knows {len(MIGRATIONS)}; upgrade catherd")
-    for number, script in enumerate(MIGRATIONS[version:], version + 1):
-        for statement in script.format_map(types).split(";"):
+    tx.execute("CREATE TABLE IF NOT EXISTS migrations (name TEXT PRIMARY KEY)")
+    done = applied(tx)
+    if newer := done - MIGRATIONS.keys():
+        raise StoreError(f"the store was written by a newer version ({max(newer)}); upgrade catherd")
+    for name in sorted(MIGRATIONS.keys() - done):
+        for statement in filter(str.strip, MIGRATIONS[name].read_text().format_map(types).split(";")):
             tx.execute(statement)
-        tx.execute("INSERT INTO migrations VALUES (?)", number)
+        tx.execute("INSERT INTO migrations VALUES (?)", name)

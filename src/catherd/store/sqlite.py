@@ -10,7 +10,7 @@ from typing import Any
 
 from catherd.spec.errors import StoreError
 from catherd.store.database import Row, T, Transaction
-from catherd.store.migrations import MIGRATIONS, migrate
+from catherd.store.migrations import MIGRATIONS, applied, migrate
 
 LOCK_WAIT = 10.0
 _TYPES = {"json": "BLOB", "real": "REAL", "serial": "INTEGER PRIMARY KEY", "clustered": "WITHOUT ROWID", "and_id": ""}
@@ -160,7 +160,7 @@ def _connect(path: Path) -> sqlite3.Connection:
 
 def _is_current(tx: Transaction) -> bool:
     exists = tx.execute("SELECT 1 FROM sqlite_master WHERE name = 'migrations'")
-    return bool(exists) and tx.execute("SELECT count(*) FROM migrations") == [(len(MIGRATIONS),)]
+    return bool(exists) and applied(tx) == MIGRATIONS.keys()
 
 
 def _is_busy(error: Exception) -> bool:

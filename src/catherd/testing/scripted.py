@@ -5,7 +5,7 @@ import inspect
 from typing import Any
 
 from catherd.models.base import Conversation, Reply, Request, ToolCall
-from catherd.spec.settings import Price
+from catherd.spec.models import Price
 
 
 def call(tool: str, /, **args: Any) -> ToolCall:

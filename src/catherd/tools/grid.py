@@ -169,8 +169,11 @@ def _is_label_row(row: Row) -> bool:
 
 def _parsed(text: str, separator: str) -> Lines:
     # Spaces after a closing quote would stop a strict reader.
-    text = re.sub(rf'(?<!")" +(?=\n|{re.escape(separator)} *")', '"', text) if '" ' in text else text
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=separator != " ", strict=True)
+    text = re.sub(rf'"(?<!"") +(?=\n|{re.escape(separator)} *")', '"', text) if '" ' in text else text
+    lines = io.TextIOWrapper(
+        io.BytesIO(text.encode()), encoding="utf-8", newline="\n"
+    )  # StringIO takes 4 bytes a letter
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ", strict=True)
     line = 1
     try:
         for row in reader:

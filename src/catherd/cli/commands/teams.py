@@ -14,7 +14,7 @@ from catherd.spec.errors import UsageError
 @click.option("--team", type=click.Path(path_type=Path), default=".", hidden=True)
 def init(folder: Path | None, team: Path) -> None:
     """Write a small working team into FOLDER, to start from."""
-    folder, starter = folder or team, Path(__file__).parent / "starter"
+    folder, starter = folder or team, Path(__file__).parent.parent / "starter"
     files = {folder / path.relative_to(starter): path for path in sorted(starter.rglob("*.*")) if path.suffix != ".pyc"}
     if taken := [str(target) for target in files if target.exists()]:
         raise UsageError(f"{', '.join(taken)} would be overwritten; choose another folder")
