@@ -72,7 +72,7 @@ def test_a_spreadsheet_with_a_title_and_parquet():
     Path("t.csv").write_bytes(CLEAN.encode())
     duckdb.execute("COPY (FROM 't.csv') TO 't[1].parquet'")
     assert aggregate("t.xlsx") == aggregate("t[1].parquet") == EXPECTED
-    book.create_sheet("Other").append(["a"])
+    book.create_sheet("Other").append(["a", "b"])
     book.save("t.xlsx")
     with pytest.raises(UsageError, match="several sheets"):
         aggregate("t.xlsx")
