@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from catherd.bus.shared import Shared
 from catherd.models.base import Model
 from catherd.models.chat import Chat
 from catherd.spec.definition import adapter
@@ -38,6 +39,7 @@ class Catalog:
     def __init__(self, declared: Mapping[str, Any], env: Env, folder: Path) -> None:
         self._declared, self._env, self._folder = {"default": "local", **declared}, env, folder
         self._made: dict[str, Model] = {}
+        self.shared = Shared()
 
     def get(self, wanted: str | Model) -> Model:
         """A name under `models`, `provider:name`, or a model itself. Raises UsageError if it cannot be used."""
@@ -63,6 +65,6 @@ class Catalog:
         settings: ModelSettings = adapter(DeclaredModel).validate_python(declared)
         keys = ("provider", "name", "base_url", "api_key", "headers", "options")
         settings = replace(settings, **connect({key: getattr(settings, key) for key in keys}, self._env))
-        if settings.provider not in PROVIDERS:
+        if settings.provider is None or settings.provider not in PROVIDERS:
             raise UsageError(unknown("provider", settings.provider, PROVIDERS))
         return PROVIDERS[settings.provider](settings, self._env, self._folder)

@@ -24,7 +24,12 @@ class Chat:
         key = {"authorization": f"Bearer {settings.api_key.strip()}"} if settings.api_key else {}
         base, _, query = settings.base_url.partition("?")
         url = base.rstrip("/").removesuffix("/chat/completions") + "/chat/completions" + (query and f"?{query}")
-        self._endpoint = Endpoint(url, {**key, **settings.headers}, timeout=settings.timeout, retries=settings.retries)
+        self._endpoint = Endpoint(
+            url,
+            {**key, **settings.headers},
+            timeout=settings.timeout or 120,
+            retries=2 if settings.retries is None else settings.retries,
+        )
 
     async def complete(self, request: Request) -> Reply:
         talk = request.conversation

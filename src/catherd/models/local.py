@@ -77,7 +77,7 @@ class Local:
             raise ModelError(f"cannot load {self.name}: {describe(error)}") from None
         settings = self._settings
         url, temperature = f"{self._server.listening_address}/v1", settings.temperature or 0.0
-        timeout = max(settings.timeout, 900.0)  # a processor is slow, and the task's own limit still holds
+        timeout = settings.timeout or 900.0  # a processor is slow, and the task's own limit still holds
         return Chat(
             replace(settings, name=self.name, base_url=url, api_key=key, temperature=temperature, timeout=timeout)
         )
