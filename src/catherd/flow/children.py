@@ -47,7 +47,8 @@ class Children:
             message = TaskMessage(
                 contract=contract, version=declared.version, agent=handler.name, input=valid_input(declared, value)
             )
-            message.optional = optional
+            message.optional, message.tentative = optional, task.message.tentative
+            message.tools, message.sources = task.message.tools, task.message.sources
             if not task.undoing:
                 message.accounts, message.deadline, message.wait = task.accounts, task.deadline, task.wait_limit
                 message.seconds = None if task.time_limit is None else task.time_limit - task.clock

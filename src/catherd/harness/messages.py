@@ -75,6 +75,10 @@ class TaskMessage(Value):
     deadline: float | None = None
     wait: float | None = None
     optional: bool = False  # its parent goes on if it fails, so it undoes its own effects
+    tentative: bool = False  # its work may be thrown away, so it gets no effects
+    # The most that it may use, where a coordinator above it has less than its own agent.
+    tools: list[str] | None = None
+    sources: list[str] | None = None
 
 
 class Stop(Value):

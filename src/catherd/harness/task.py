@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -13,8 +13,10 @@ from catherd.harness.messages import Call, CheckResult, Error, RunMessage, Stop,
 from catherd.models.base import Model
 from catherd.models.catalog import Catalog
 from catherd.spec.agent import Agent
+from catherd.spec.contract import Contract
 from catherd.spec.definition import Definition
 from catherd.spec.errors import Failure
+from catherd.spec.tool import Tool
 from catherd.tools.sources import Files
 
 T = TypeVar("T")
@@ -69,6 +71,8 @@ class Task:
         self.checks: list[CheckResult] = []
         self.accounts, self.time_limit, self.deadline = message.accounts, message.seconds, message.deadline
         self.wait_limit = message.wait
+        # The rooms above know of other tasks, so they supply the tools that deal with them, given the gate.
+        self.own_tools: Callable[[Any], Mapping[str, Tool]] = lambda gate: {}
         # While a task undoes its effects, neither a stop nor a limit ends it.
         self.undoing = False
         self._worked, self._since = 0.0, time.monotonic()
@@ -76,6 +80,18 @@ class Task:
         self._alarms: set[asyncio.Future[None]] = set()
         mailbox.on_mail = self._alarm
         self.move("ready")
+
+    def grants(self, agent: Agent, contract: Contract) -> tuple[dict[str, Tool], dict[str, Files]]:
+        """The tools and sources that its agent, its contract and every coordinator above it allow."""
+        definition, tools, sources = self.run.definition, self.message.tools, self.message.sources
+        return (
+            {n: tool for n, tool in definition.granted_tools(agent, contract).items() if tools is None or n in tools},
+            {
+                n: self.run.sources[n]
+                for n in definition.granted_sources(agent, contract)
+                if sources is None or n in sources
+            },
+        )
 
     def move(self, state: State) -> None:
         if state not in MOVES[self.state]:
