@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 from catherd.bus import journal
-from catherd.bus.dispatcher import InProcess
+from catherd.bus.backend import Backend
 from catherd.bus.journal import Record
 from catherd.flow import decisions, runs
 from catherd.flow.children import valid_input
@@ -18,6 +18,7 @@ from catherd.flow.engine import Engine
 from catherd.flow.readiness import Readiness
 from catherd.flow.resources import Resources
 from catherd.flow.runs import Result, Summary
+from catherd.flow.working import DRAIN, SLOTS, working
 from catherd.harness.messages import Decision, Review, RunMessage
 from catherd.insight.trace import Trace
 from catherd.models.catalog import Catalog
@@ -33,7 +34,6 @@ from catherd.spec.settings import environment
 from catherd.spec.threads import block
 from catherd.spec.workflow import Workflow
 from catherd.store.database import Transaction
-from catherd.store.sqlite import SQLite
 from catherd.tools.builtin import builtins
 from catherd.tools.sources import Shelf
 
@@ -214,20 +214,18 @@ class Team:
 
     def _wire(self, definition: Definition, folder: Path, store: PathLike | None) -> None:
         self.definition, self.folder, self.env = definition, folder, environment(folder)
-        self.store = _store_path(os.fspath(store or self.env.get("CATHERD_STORE") or ""), folder)
+        self.backend = Backend(os.fspath(store or self.env.get("CATHERD_STORE") or ""), self.env, folder)
+        self.store = self.backend.path
         self._shelf, self._models = Shelf(folder, self.store), Catalog(definition.models, self.env, folder)
         self._readiness = Readiness(definition, self._shelf, self._models, self.env)
 
     async def _open(self) -> tuple[Engine, AsyncExitStack]:
         async with AsyncExitStack() as stack:
-            database = await SQLite.open(self.store)
-            stack.push_async_callback(database.close)
-            if self.store.parent.name == ".catherd" and not (ignore := self.store.with_name(".gitignore")).exists():
-                ignore.write_text("*\n")
+            database, dispatcher = await self.backend.open(stack)
             stack.push_async_callback(self._models.close)
             resources = Resources(self.definition.resources, self.env)
             stack.push_async_callback(resources.close)
-            engine = Engine(database, InProcess(), self.definition, self._shelf, self._models, resources)
+            engine = Engine(database, dispatcher, self.definition, self._shelf, self._models, resources)
             await engine.bus.start()
             stack.push_async_callback(engine.bus.close)
             return engine, stack.pop_all()
@@ -237,6 +235,14 @@ class Team:
         """The engine, for the parts of catherd that are built on a team."""
         async with self:
             yield self._opening.result()[0]  # type: ignore[union-attr]
+
+    @asynccontextmanager
+    async def working(
+        self, agents: Iterable[str] | None = None, *, slots: int = SLOTS, drain: float = DRAIN
+    ) -> AsyncIterator[None]:
+        """Work on every run that is due, `slots` tasks at a time. On exit they have `drain` seconds to finish."""
+        async with self.opened() as engine, working(engine, agents, slots, drain):
+            yield
 
     async def _query(self, work: Callable[[Transaction], T]) -> T:
         async with self.opened() as engine:
@@ -303,12 +309,6 @@ class Agent(agent.Agent):
         handler = copy.copy(self)
         object.__setattr__(handler, "handles", [contract.name for contract in contracts])
         return Team([handler], contracts, **settings)
-
-
-def _store_path(setting: str, folder: Path) -> Path:
-    if "://" in setting and not setting.startswith("sqlite:///"):
-        raise UsageError(f"CATHERD_STORE should be a path or sqlite:///path, not {setting.partition(':')[0]}://…")
-    return (folder / Path(setting.removeprefix("sqlite:///") or ".catherd/store.db").expanduser()).resolve()
 
 
 def _login() -> str:

@@ -38,16 +38,22 @@ def charge(tx: Transaction, accounts: Sequence[Account], amounts: Mapping[str, f
     return None
 
 
+def _lock(tx: Transaction, accounts: Sequence[Account]) -> None:
+    """Always all of them, the widest first, so that no two transactions wait for each other."""
+    for account in accounts:
+        tx.lock(account.id)
+
+
 def _lines(
     tx: Transaction, accounts: Sequence[Account], names: Sequence[str]
 ) -> list[tuple[str, str, str, float, float, float]]:
     """Each limited counter as account, name, label, cap, used and held."""
     lines = []
+    _lock(tx, accounts)
     for account in accounts:
         key = f"{account.id}@{tx.now // account.per:.0f}" if account.per else account.id
         for name in names:
             if name in account.caps:
-                tx.lock(key)
                 rows = tx.execute("SELECT used, held FROM counters WHERE account = ? AND name = ?", key, name)
                 used, held = rows[0] if rows else (0, 0)
                 lines.append((key, name, account.label, account.caps[name], used, held))
@@ -79,8 +85,8 @@ class Budget:
 
     def settle(self, post: Post, asked: Asked, usage: Usage) -> None:
         spent = {"tokens": usage.input_tokens + usage.output_tokens, "cost": usage.cost or 0}
-        for account in dict.fromkeys(account for account, _, _ in asked.held):
-            post.tx.lock(account)
+        if asked.held:
+            _lock(post.tx, self._task.accounts)
         post.tx.execute_many(_ADD, [(account, name, spent[name], -held) for account, name, held in asked.held])
 
     def count(self, usage: Usage) -> None:

@@ -50,15 +50,24 @@ DeclaredSource = Annotated[Source, BeforeValidator(source_settings, json_schema_
 
 
 def environment(folder: Path) -> dict[str, str]:
-    """The process's variables, over those of the team's `.env`."""
-    if not (path := folder / ".env").is_file():
-        return dict(os.environ)
+    """The process's variables, over the secrets that CATHERD_SECRETS names, over the team's `.env`."""
+    saved = _saved(folder / ".env")
+    if (env := saved | dict(os.environ)).get("CATHERD_SECRETS"):
+        from catherd.spec.secrets import secrets
+
+        return saved | secrets(env, folder) | dict(os.environ)
+    return env
+
+
+def _saved(path: Path) -> dict[str, str]:
+    if not path.is_file():
+        return {}
     import io
 
     from dotenv import dotenv_values
 
     saved = dotenv_values(stream=io.StringIO(read_text(path)))
-    return {name: value for name, value in saved.items() if value is not None} | dict(os.environ)
+    return {name: value for name, value in saved.items() if value is not None}
 
 
 def connect(value: Any, env: Mapping[str, str]) -> Any:

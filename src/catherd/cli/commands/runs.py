@@ -21,7 +21,10 @@ STATUSES = ("running", "waiting", "succeeded", "failed", "cancelled")
 @click.option("--key", help="Runs with the same key are one run.")
 @click.option("--user", help="Whose run it is. [default: the login name]")
 @click.option("--session", help="The session that it belongs to.")
-async def run(context: Context, name: str | None, given: str | None, sources: tuple[str, ...], **rest: Any) -> int:
+@click.option("--detach", is_flag=True, help="Print the run's id, and leave the work to a worker.")
+async def run(
+    context: Context, name: str | None, given: str | None, sources: tuple[str, ...], detach: bool, **rest: Any
+) -> int:
     """Run the contract or the workflow NAME."""
     from catherd.cli.progress import carry_on
 
@@ -42,6 +45,9 @@ async def run(context: Context, name: str | None, given: str | None, sources: tu
                 f"Note: run {earlier.run_id} has the same input and is not finished; see `catherd resume`.", err=True
             )
         run_id = await team.submit(name, value, **options)
+        if detach:
+            context.show({"run_id": run_id, "status": (await team.result(run_id)).status}, lambda: run_id)
+            return 0
         return await carry_on(context, team, run_id, team.resume(run_id), from_start=True)
 
 
