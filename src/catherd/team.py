@@ -182,6 +182,14 @@ class Team:
         """The run's journal, from a position on."""
         return await self._query(lambda tx: journal.of_run(tx, run_id, after))
 
+    def apart(self, store: Path, definition: Definition | None = None) -> Self:
+        """This team on an embedded store of its own, with no broker and no exporter: for replays and evaluations."""
+        twin = copy.copy(self)
+        twin._opening, twin._users = None, 0
+        twin._wire(definition or self.definition, self.folder, store)
+        twin.env = {name: value for name, value in twin.env.items() if not name.startswith("CATHERD_")}
+        return twin
+
     async def __aenter__(self) -> Self:
         self._users += 1
         try:

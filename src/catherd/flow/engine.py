@@ -1,5 +1,6 @@
 """Gives each mailbox to its handler, together with what its run needs in this process."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -22,6 +23,7 @@ from catherd.spec.values import decode, digest, encode
 from catherd.store.database import Database, Transaction
 from catherd.tools.sources import Shelf
 
+Handler = Callable[[Run, Mailbox], Awaitable[None]]
 _KEEP = "INSERT INTO definitions VALUES (?, ?) ON CONFLICT (id) DO NOTHING"
 
 
@@ -38,6 +40,7 @@ class Engine:
         self.database, self.definition = database, definition
         self.bus = Bus(database, dispatcher, self._handle)
         self._shelf, self._models, self.resources = shelf, models, resources
+        self.handler: Handler = handle  # `insight` wraps it, for reruns and for telemetry
         self._breakers = Breakers()
         self._runs: WeakValueDictionary[str, Run] = WeakValueDictionary()
         self._definitions: dict[str, tuple[Definition, frozenset[str]]] = {}
@@ -114,7 +117,11 @@ class Engine:
         return self._definitions.setdefault(definition_id, (now.restored(stored), changed))
 
     async def _handle(self, mailbox: Mailbox) -> None:
-        await (handle_task if mailbox.task else runs.handle_run)(await self.load(mailbox.run), mailbox)
+        await self.handler(await self.load(mailbox.run), mailbox)
+
+
+def handle(run: Run, mailbox: Mailbox) -> Awaitable[None]:
+    return (handle_task if mailbox.task else runs.handle_run)(run, mailbox)
 
 
 def _stored(tx: Transaction, definition_id: str) -> dict[str, Any]:

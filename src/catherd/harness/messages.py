@@ -60,6 +60,7 @@ class RunMessage(Value):
     session: str | None = None
     model: str | None = None
     sources: dict[str, list[str]] = {}
+    rerun: dict[str, Any] | None = None  # in a replay, a fork or an evaluation: what stands in for the outside
     accounts: list[Account] = []
 
 

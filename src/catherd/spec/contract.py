@@ -11,6 +11,7 @@ from catherd.spec import code
 from catherd.spec.fields import DECLARED, Code, Condition, Count, Duration, Flag, Listed, Shape
 from catherd.spec.limits import Limits
 from catherd.spec.schema import Schema
+from catherd.spec.watch import DeclaredWatch
 
 ANY_OBJECT = Schema({"type": "object"})
 EVIDENCE = ("input", "sources", "calls", "results")
@@ -79,7 +80,9 @@ def _is_version(text: str) -> str:
 
 if TYPE_CHECKING:
     Checks = Sequence[Any]  # declared as CEL text, functions or Checks
+    Watched = Any  # declared as fields, a mapping or a Watch
 else:
+    Watched = DeclaredWatch | None
     Checks = Annotated[
         list[Annotated[Check, BeforeValidator(_as_check, json_schema_input_type=Check | str)]],
         BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
@@ -104,3 +107,4 @@ class Contract:
     grounding: Mapping[str, Ground] = field(default_factory=dict)
     limits: Limits = field(default_factory=Limits)
     recovery: Recovery = field(default_factory=Recovery)
+    watch: Watched = None
