@@ -12,6 +12,7 @@ from catherd.harness.budget import Budget
 from catherd.harness.evidence import evidence, load_tables
 from catherd.harness.grounding import Grounding
 from catherd.harness.messages import Call, Review
+from catherd.harness.own import OwnTool
 from catherd.harness.reviews import decision, raise_review
 from catherd.harness.task import Task
 from catherd.spec.agent import Agent
@@ -58,12 +59,13 @@ def bind(
 
 class Gate:
     def __init__(self, task: Task, agent: Agent, contract: Contract, budget: Budget) -> None:
-        definition = task.run.definition
         self.task, self.agent, self.contract, self.budget = task, agent, contract, budget
-        self.tools = definition.granted_tools(agent, contract)
-        self.sources = {name: task.run.sources[name] for name in definition.granted_sources(agent, contract)}
+        self.tools, self.sources = task.grants(agent, contract)
         self.can_wait = not agent.body or agent.effect != "once"
         self._turn = asyncio.Lock()
+        self.tools |= task.own_tools(self)
+        if task.message.tentative:  # work that may be thrown away gets no effects
+            self.tools = {name: tool for name, tool in self.tools.items() if tool.effect == "read"}
 
     def grounding(self, root: str) -> Grounding:
         return Grounding(root, self.contract.grounding)
@@ -186,6 +188,9 @@ class Gate:
         if not is_free and (refusal := await self.budget.admit(f"{ticket.key}.charge", tool.name, self.agent.name)):
             raise Refused(refusal.message)
         call, began = Call(tool=tool.name, args=ticket.args, ok=False, edited=bool(proposed)), time.monotonic()
+        if isinstance(tool, OwnTool):
+            call.result, call.ok = await tool.function(ticket.key, ticket.args), True
+            return call
         act = bind(task, tool.function, self.sources, **tool.keywords(ticket.args))
         if tool.effect == "read":
             await task.mailbox.flush()
