@@ -4,20 +4,22 @@ import inspect
 import re
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, TypedDict, Unpack, overload
 
-from pydantic import ConfigDict, Field, create_model
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, create_model
 
 from catherd.spec import code
-from catherd.spec.errors import UsageError, describe, unknown
+from catherd.spec.errors import UsageError, describe, dotted, unknown
 from catherd.spec.expression import expression
 from catherd.spec.fields import seconds
+from catherd.spec.sandbox import Sandbox
 from catherd.spec.schema import Schema
-from catherd.spec.values import decode, lenient
+from catherd.spec.values import decode, digest, lenient
 
 Effect = Literal["read", "idempotent", "once"]
+SANDBOX_GRACE = 60.0  # a sandbox keeps its own time; this is for copying sources and waiting for a place
 RESERVED = ("final_answer", "decline", "read_result")
 
 
@@ -32,6 +34,7 @@ class ToolContext:
     session: str | None
     resources: Mapping[str, Any]
     sources: Mapping[str, Any]
+    bench: Any = field(default=None, repr=False)  # for catherd's own tools
 
 
 class Options(TypedDict, total=False):
@@ -46,6 +49,11 @@ class Options(TypedDict, total=False):
     repeat: bool
     undo: Callable[..., Any]
     reconcile: Callable[..., Any]
+    input: Any
+    output: Any
+    scope: str
+    untrusted: bool
+    sandbox: bool | Sandbox | Mapping[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +71,15 @@ class Tool:
     repeat: bool = False
     undo: Callable[..., Any] | None = None
     reconcile: Callable[..., Any] | None = None
+    output: Schema | None = None
+    scope: str | None = None  # the argument that holds a path, which grants can narrow
+    untrusted: bool = False  # its results taint the task
+    sandbox: Sandbox | None = None  # the walls that its function runs inside
+    # The rest is for built-in kinds.
+    default_scope: str | None = None  # for a grant that names no path
+    scratch: bool = False  # it runs a model's code, in the task's scratch folder
+    settings: Any = field(default=None, repr=False)  # a change to them counts as a change of code
+    ready: Callable[[], object] | None = field(default=None, repr=False)  # raises UsageError if it cannot work here
     # Narrows the schema of the arguments to what a task was granted, for constrained decoding.
     choices: Callable[[Mapping[str, Any]], dict[str, list[Any]]] | None = field(default=None, repr=False)
 
@@ -76,6 +93,10 @@ class Tool:
         if not self.timeout > 0:
             raise ValueError("the timeout must be above zero")
         names = self.arguments.json.get("properties")
+        if self.scope and names is not None and self.scope not in names:
+            raise ValueError("in `scope`: " + unknown("argument", self.scope, names))
+        if self.sandbox and context_parameter(self.function):
+            raise ValueError("a sandboxed tool takes no ToolContext: nothing of the team's goes into the sandbox")
         for text in (self.approval, self.key):
             if isinstance(text, str):
                 for name in expression(text, ("args",)).members("args"):
@@ -89,8 +110,8 @@ class Tool:
         """Valid arguments as the function takes them: with their defaults, and in their Python types."""
         built = self.arguments.build(args)
         if isinstance(built, dict):
-            return dict(built)
-        return {info.alias: getattr(built, name) for name, info in type(built).model_fields.items()}
+            return self.arguments.defaults | built
+        return {info.alias or name: getattr(built, name) for name, info in type(built).model_fields.items()}
 
     def completed(self, args: dict[str, Any]) -> dict[str, Any]:
         """Valid arguments in one canonical form, so that a spelled-out default makes no new effect."""
@@ -98,7 +119,44 @@ class Tool:
 
     @cached_property
     def fingerprint(self) -> str:
-        return code.fingerprint(self.function, self.undo, self.reconcile)
+        mark = code.fingerprint(self.function, self.undo, self.reconcile)
+        return mark if self.settings is None else digest(mark, self.settings)
+
+    @cached_property
+    def returns(self) -> Schema | None:
+        """The schema of its results: the declared one, or else that of its return annotation if JSON has one."""
+        if self.output:
+            return self.output
+        try:
+            kind = inspect.signature(self.function, eval_str=True).return_annotation
+            return Schema(TypeAdapter(kind).json_schema(mode="serialization"))
+        except Exception:  # there is no annotation, or it says nothing about JSON
+            return None
+
+    def having(self, options: Mapping[str, Any]) -> "Tool":
+        """A copy with some options changed. Raises ValueError."""
+        given = dict(options)
+        for span in {"timeout", "approval_expires"} & given.keys():
+            given[span] = seconds(given[span])
+        for option, name in (("input", "arguments"), ("output", "output")):
+            if (shape := given.pop(option, None)) is not None:
+                given[name] = shape if isinstance(shape, Schema) else Schema(shape)
+        if isinstance(given.get("tags"), str):
+            given["tags"] = [given["tags"]]
+        if walls := _walls(given.pop("sandbox", None)):
+            given = {"timeout": walls.time + SANDBOX_GRACE, **given, "sandbox": walls}
+        if "arguments" in given and not given["arguments"].is_object:
+            raise ValueError("`input` is the schema of an object, with a property for each argument")
+        return replace(self, **given)
+
+
+def _walls(declared: Any) -> Sandbox | None:
+    if declared is None or declared is False or isinstance(declared, Sandbox):
+        return declared or None
+    try:
+        return Sandbox(**({} if declared is True else declared))
+    except ValidationError as invalid:
+        raise ValueError("; ".join(f"{dotted(('sandbox', *e['loc']))}: {e['msg']}" for e in invalid.errors())) from None
 
 
 @overload
@@ -113,11 +171,12 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[Option
     try:
         for option in options.keys() - Options.__annotations__.keys():
             raise ValueError(unknown("option", option, Options.__annotations__))
-        description, arguments = _signature(function)
-        given: dict[str, Any] = {"name": name, "description": description, **options}
-        for span in {"timeout", "approval_expires"} & given.keys():
-            given[span] = seconds(given[span])
-        return Tool(function, arguments=arguments, **given)
+        description, notes = _documentation(inspect.getdoc(function) or "")
+        arguments = Schema({"type": "object"}) if "input" in options else _signature(function, notes)
+        made = Tool(function, name, description, arguments).having(options)
+        if "input" in options:
+            _require_fit(made)
+        return made
     except (ValueError, TypeError, NameError) as error:
         raise UsageError(f"tool '{name}': {error if isinstance(error, ValueError) else describe(error)}") from None
 
@@ -129,8 +188,16 @@ def context_parameter(function: Callable[..., Any]) -> str | None:
     return None
 
 
-def _signature(function: Callable[..., Any]) -> tuple[str, Schema]:
-    description, notes = _documentation(inspect.getdoc(function) or "")
+def _require_fit(made: Tool) -> None:
+    """A schema that the function cannot take would otherwise fail only in a call, and leave an effect in doubt."""
+    names = [*made.arguments.json.get("properties", ()), *filter(None, [context_parameter(made.function)])]
+    try:
+        inspect.signature(made.function).bind(**dict.fromkeys(names))
+    except TypeError as error:
+        raise ValueError(f"`input` does not fit the function: {error}") from None
+
+
+def _signature(function: Callable[..., Any], notes: Mapping[str, str]) -> Schema:
     context = context_parameter(function)
     fields: dict[str, Any] = {}
     for name, parameter in inspect.signature(function, eval_str=True).parameters.items():
@@ -142,7 +209,7 @@ def _signature(function: Callable[..., Any]) -> tuple[str, Schema]:
             # Under an alias, a parameter can have any name, even one that Pydantic reserves.
             annotated = Annotated[kind, Field(alias=name, **note)]  # type: ignore[valid-type]
             fields[f"p{len(fields)}"] = (annotated, ... if parameter.default is parameter.empty else parameter.default)
-    return description, Schema(create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields))
+    return Schema(create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields))
 
 
 def _documentation(text: str) -> tuple[str, dict[str, str]]:

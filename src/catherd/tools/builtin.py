@@ -4,11 +4,13 @@ import posixpath
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from catherd.spec.errors import UsageError, unknown
+from catherd.spec.settings import connect
 from catherd.spec.tool import Tool, ToolContext, tool
 from catherd.tools.sources import Files, granted
 
@@ -67,3 +69,19 @@ def builtins() -> dict[str, Tool]:
     declared = {read_file: _paths, search: _names, aggregate: _columns}
     tools = [replace(tool(f, effect="read", timeout=TIMEOUT), choices=choices) for f, choices in declared.items()]  # type: ignore[call-overload]
     return {each.name: each for each in tools}
+
+
+def declare(name: str, declared: Any, folder: Path) -> list[Tool]:
+    from catherd.tools import declared as kinds
+
+    return kinds.declare(name, declared, folder)
+
+
+def require_tool(each: Tool, env: Mapping[str, str]) -> None:
+    """Raises UsageError if a variable or a program that the tool needs is missing."""
+    try:
+        connect(each.settings, env)
+        if each.ready:
+            each.ready()
+    except UsageError as error:
+        raise UsageError(f"tool '{each.name}': {error}") from None
