@@ -194,7 +194,7 @@ def saga(log, *, undo=None, last="broken", first=None, contracts=None):
         return {}
 
     bodies = {"book": booker, "broken": broken, "ask": lambda task: task.call("gated"), "release": release}
-    tools = [book, shout, tool(dict, name="gated", approval=True)]
+    tools = [book, shout, tool(lambda: {}, name="gated", approval=True)]
     agents = [Agent(f"{name}er", run=body, effect="read", handles=[name], tools=tools) for name, body in bodies.items()]
     steps = {
         "one": Step("book", input={"all": ["a"]}, **(first or {})),

@@ -49,6 +49,10 @@ class Readiness:
             if not agent.body and not (isinstance(agent.model, str) and agent.model in team.models):
                 with at("agents", name, "model"):
                     self._models.get(agent.model)
+        for name, contract in team.contracts.items():
+            if contract.model and contract.model not in team.models:
+                with at("contracts", name, "model"):
+                    self._models.get(contract.model)
         for name, resource in team.resources.items():
             with at("resources", name):
                 connect(dict(resource.args) if isinstance(resource, Resource) else None, self._env)
@@ -66,7 +70,8 @@ class Readiness:
         limits = [team.limits.run, team.limits.session, team.limits.user, reached[0][0].limits, reached[0][1].limits]
         for contract, agent in reached:
             if isinstance(agent, Agent) and not agent.body:
-                model = self._models.get(default or "default" if agent.model == "default" else agent.model)
+                wanted = contract.model or agent.model
+                model = self._models.get(default or "default" if wanted == "default" else wanted)
                 if getattr(model, "price", None) is None and any(
                     e.cost is not None for e in (*limits, contract.limits, agent.limits)
                 ):

@@ -83,6 +83,14 @@ class Budget:
             with task.paused():
                 await asyncio.sleep(pause := min(pause * 2, 0.25))
 
+    async def left(self) -> dict[str, float]:
+        """What remains under the tightest limit on each amount."""
+        task, names = self._task, ("model_calls", "tokens", "cost")
+        found = {name: self.caps.get(name, math.inf) - self._used[name] for name in names}
+        for _, name, _, cap, used, held in await task.mailbox.commit(lambda p: _lines(p.tx, task.accounts, names)):
+            found[name] = min(found[name], cap - used - held)
+        return found
+
     def settle(self, post: Post, asked: Asked, usage: Usage) -> None:
         spent = {"tokens": usage.input_tokens + usage.output_tokens, "cost": usage.cost or 0}
         if asked.held:

@@ -75,6 +75,7 @@ class TaskMessage(Value):
     seconds: float | None = None  # the working time that its ancestors have left
     deadline: float | None = None
     wait: float | None = None
+    lists: list[list[str]] = []  # the paths of the lists in its output whose items its parent wants as they arrive
     optional: bool = False  # its parent goes on if it fails, so it undoes its own effects
     tentative: bool = False  # its work may be thrown away, so it gets no effects
     # The most that it may use, where a coordinator above it has less than its own agent.

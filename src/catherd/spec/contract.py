@@ -10,6 +10,7 @@ from pydantic.dataclasses import dataclass
 from catherd.spec import code
 from catherd.spec.fields import DECLARED, Code, Condition, Count, Duration, Flag, Listed, Shape
 from catherd.spec.limits import Limits
+from catherd.spec.models import DeclaredCache
 from catherd.spec.schema import Schema
 from catherd.spec.watch import DeclaredWatch
 
@@ -105,6 +106,9 @@ class Contract:
     forbidden_tools: Annotated[Sequence[str], Listed] = ()
     sources: Annotated[Sequence[str], Listed] | None = None
     grounding: Mapping[str, Ground] = field(default_factory=dict)
+    model: str | None = None
+    attach: Annotated[Sequence[str], Listed] = ()
+    cache: DeclaredCache = None
     limits: Limits = field(default_factory=Limits)
     recovery: Recovery = field(default_factory=Recovery)
     watch: Watched = None

@@ -36,6 +36,7 @@ class Step:
     needs: Annotated[Sequence[str], Listed] = ()
     when: Condition | None = None
     for_each: str | None = None
+    stream: Flag = False
     parallel: Positive | None = None
     optional: Flag = False
     undo: Compensation | None = None
