@@ -7,7 +7,9 @@ from catherd.harness.verify import Answer
 from catherd.models.base import Model, ModelError, Reply, Request, ToolCall
 from catherd.spec.contract import Check, Contract, Ground, Recovery
 from catherd.spec.errors import CatherdError, InputError, NotDone, NotFoundError, StoreError, TeamError, UsageError
+from catherd.spec.guards import Blocked, Guard
 from catherd.spec.limits import Limits
+from catherd.spec.sandbox import Sandbox
 from catherd.spec.settings import Resource, Source
 from catherd.spec.tool import Tool, ToolContext, tool
 from catherd.spec.workflow import Step, Workflow
@@ -17,11 +19,13 @@ __all__ = [
     "Agent",
     "AgentTask",
     "Answer",
+    "Blocked",
     "CallError",
     "CatherdError",
     "Check",
     "Contract",
     "Ground",
+    "Guard",
     "InputError",
     "Limits",
     "Model",
@@ -35,6 +39,7 @@ __all__ = [
     "Resource",
     "Result",
     "Review",
+    "Sandbox",
     "Source",
     "Step",
     "StoreError",

@@ -34,7 +34,7 @@ from catherd.spec.settings import environment
 from catherd.spec.threads import block
 from catherd.spec.workflow import Workflow
 from catherd.store.database import Transaction
-from catherd.tools.builtin import builtins
+from catherd.tools.builtin import builtins, declare
 from catherd.tools.sources import Shelf
 
 T = TypeVar("T")
@@ -69,10 +69,11 @@ class Team:
         models: Mapping[str, Any] | None = None,
         resources: Mapping[str, Any] | None = None,
         limits: TeamLimits | Mapping[str, Any] | None = None,
+        guards: Iterable[Any] = (),
         folder: PathLike = ".",
         store: PathLike | None = None,
     ) -> None:
-        declared = {"sources": sources, "models": models, "resources": resources, "limits": limits}
+        declared = {"sources": sources, "models": models, "resources": resources, "limits": limits, "guards": guards}
         definition = assemble([*agents, *contracts, *workflows], tools, builtins(), declared)
         if faults := list(lint(definition)):
             raise TeamError(faults)
@@ -215,7 +216,7 @@ class Team:
         cls, folder: PathLike, profile: str | None, given: Mapping[str, Mapping[str, Any]], store: PathLike | None
     ) -> tuple[Self, Callable[[Iterable[Fault]], list[Fault]]]:
         path = team_folder(folder)
-        loader, team = Loader(path, builtins()), cls.__new__(cls)
+        loader, team = Loader(path, builtins(), declare), cls.__new__(cls)
         definition = loader.load(profile or environment(path).get("CATHERD_PROFILE"), given)
         team._wire(definition, path, store)
         return team, lambda more: loader.located([*lint(definition), *more])
@@ -231,7 +232,7 @@ class Team:
         async with AsyncExitStack() as stack:
             database, dispatcher = await self.backend.open(stack)
             stack.push_async_callback(self._models.close)
-            resources = Resources(self.definition.resources, self.env)
+            resources = Resources(self.definition.resources, self.env, self.folder)
             stack.push_async_callback(resources.close)
             engine = Engine(database, dispatcher, self.definition, self._shelf, self._models, resources)
             await engine.bus.start()

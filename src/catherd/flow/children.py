@@ -1,5 +1,6 @@
 """Giving out tasks, and collecting their reports."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from catherd.bus.post import Post
@@ -8,6 +9,7 @@ from catherd.harness.messages import Error, Report, Stop, TaskMessage
 from catherd.harness.task import Task
 from catherd.spec.contract import Contract
 from catherd.spec.errors import InputError
+from catherd.spec.guards import guarded
 from catherd.spec.limits import SIZE
 from catherd.spec.values import plain
 
@@ -16,7 +18,7 @@ REPORT, SENT, UNDO = "report:", "sent:", "undo:"
 
 def valid_input(contract: Contract, value: Any) -> Any:
     try:
-        value = plain(value, contract.limits.size or SIZE)
+        value = guarded(contract.guards, "input", plain(value, contract.limits.size or SIZE))
     except ValueError as error:
         raise InputError([f"input: {error}"]) from None
     if problems := contract.input.problems(value, "input"):
@@ -38,7 +40,16 @@ class Children:
     def was_sent(self, name: str) -> bool:
         return SENT + name in self._task.mailbox.records
 
-    def send(self, name: str, contract: str, agent: str | None, value: Any, *, optional: bool = False) -> None:
+    def send(
+        self,
+        name: str,
+        contract: str,
+        agent: str | None,
+        value: Any,
+        *,
+        optional: bool = False,
+        tainted: Iterable[str] | None = None,
+    ) -> None:
         """Start a task, once. Raises InputError. While undoing, a task is bound by no limit but its own."""
         task = self._task
         if not self.was_sent(name):
@@ -50,6 +61,7 @@ class Children:
             message.optional, message.tentative = optional, task.message.tentative
             message.tools, message.sources = task.message.tools, task.message.sources
             if not task.undoing:
+                message.tainted = sorted(task.tainted if tainted is None else tainted)
                 message.accounts, message.deadline, message.wait = task.accounts, task.deadline, task.wait_limit
                 message.seconds = None if task.time_limit is None else task.time_limit - task.clock
             task.mailbox.write(SENT + name, "sent", None, lambda post: self._open(post, name, message))
@@ -66,6 +78,7 @@ class Children:
                     # Work is timed along the longest chain of steps, so waiting for a person never counts.
                     task.catch_up(self.open.pop(name) + report.seconds)
                     task.usage += report.usage
+                    task.tainted.update(report.tainted)
                     self._ended.add(name)
                     return name, report
             await task.suspend(firm=firm)

@@ -84,7 +84,15 @@ class Engine:
             definition, changed = self._definitions.get(definition_id) or await self._restore(definition_id)
             sources = self._shelf.open(definition.sources, request.sources)
             run = Run(
-                run_id, request, definition, changed, sources, await self.resources.open(), self._models, self._breakers
+                run_id,
+                request,
+                definition,
+                changed,
+                sources,
+                await self.resources.open(),
+                self._models,
+                self._breakers,
+                self.resources.workshop,
             )
             run = self._runs.setdefault(run_id, run)
         return run

@@ -1,6 +1,6 @@
 """Whether a team's connections will hold: its files, its variables, and the prices that its limits need."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from catherd.harness.messages import RunMessage
@@ -12,6 +12,7 @@ from catherd.spec.errors import Fault, NotFoundError, UsageError
 from catherd.spec.expression import expression
 from catherd.spec.settings import Resource, connect
 from catherd.spec.threads import in_thread
+from catherd.tools.builtin import require_tool
 from catherd.tools.sources import Shelf
 
 
@@ -24,6 +25,7 @@ class Readiness:
         """Refuse a run that is sure to fail, before it has cost anything. Raises UsageError."""
         if (key := (request.name, request.model)) not in self._needs:
             self._require_models(*key)
+            self._require_tools(agent for _, agent in self._team.reachable(request.name))
             self._needs[key] = self._sources_of(request.name)
         if names := self._needs[key] | request.sources.keys():
             sources = self._shelf.open(self._team.sources, request.sources)
@@ -56,6 +58,9 @@ class Readiness:
         for name, resource in team.resources.items():
             with at("resources", name):
                 connect(dict(resource.args) if isinstance(resource, Resource) else None, self._env)
+        for name, agent in team.agents.items():
+            with at("agents", name, "tools"):
+                self._require_tools([agent])
         yield from found
         for name in team.runnable if not found else ():
             try:
@@ -78,6 +83,11 @@ class Readiness:
                     raise UsageError(
                         f"there is a limit on cost, and model '{model.name}' has no known price; set its `price`"
                     )
+
+    def _require_tools(self, handlers: Iterable[object]) -> None:
+        names = {name for agent in handlers if isinstance(agent, Agent) for name in agent.tool_names}
+        for tool in self._team.matching(sorted(names - {"*"})).values():
+            require_tool(tool, self._env)
 
     def _sources_of(self, name: str) -> set[str]:
         names: set[str] = set()

@@ -4,19 +4,23 @@ import asyncio
 import inspect
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
+from pathlib import Path
 from typing import Any
 
 from catherd.spec.errors import UsageError, describe
 from catherd.spec.settings import Resource, connect
+from catherd.tools.workshop import Workshop
 
 
 class Resources:
     """Made when the first run needs them, so that reading the store connects to nothing."""
 
-    def __init__(self, declared: Mapping[str, Any], env: Mapping[str, str]) -> None:
+    def __init__(self, declared: Mapping[str, Any], env: Mapping[str, str], folder: Path) -> None:
         self._declared, self._env = declared, env
         self._made: dict[str, Any] = {}
         self._stack, self._lock = AsyncExitStack(), asyncio.Lock()
+        self.workshop = Workshop(folder, env)
+        self._stack.push_async_callback(self.workshop.close)
 
     async def open(self) -> Mapping[str, Any]:
         if len(self._made) < len(self._declared):

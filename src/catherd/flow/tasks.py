@@ -45,6 +45,8 @@ async def handle_task(run: Run, mailbox: Mailbox) -> None:
         ]
     else:
         limit(task, first.at, contract.limits, handler.limits, time=TIME)
+    if contract.untrusted_input:
+        task.tainted.add(f"the input of {contract.name}")
     task.move("working")
     outcome = mailbox.get("failed", Failed) or await _work(task, contract, handler)
     report = await _recover(task, contract, outcome) if isinstance(outcome, Failed) else outcome
@@ -145,6 +147,7 @@ def _report(task: Task) -> Report:
         checks=task.checks,
         tools=list(dict.fromkeys(call.tool for call in task.calls.values() if not call.refused)),
         usage=task.usage,
+        tainted=sorted(task.tainted),
         seconds=round(task.clock, 4),
     )
 

@@ -27,6 +27,7 @@ class Progress:
     items: list[Any]
     outputs: list[Any]
     waiting: deque[int]
+    tainted: set[str]
     running: int = 0
     reports: list[Report] = field(default_factory=list)
 
@@ -39,6 +40,7 @@ class Flow:
         self.begun: dict[str, Progress] = {}
         self.variables = {"input": task.message.input, "steps": self.ended}
         self._unbegun = dict(workflow.steps)
+        self._taints = {name: set(task.tainted) for name in workflow.steps}
 
     async def run(self) -> Any:
         try:
@@ -64,6 +66,10 @@ class Flow:
                     self._begin(name, self._unbegun.pop(name))
 
     def _begin(self, name: str, step: Step) -> None:
+        # A step is tainted only by the steps that it derives from.
+        self._taints[name].update(
+            *(self._taints[other] for other in (self.ended if step.reads_all else step.waits_for))
+        )
         # What follows a skipped step is skipped too, unless it has a condition of its own.
         follows_skip = any(self.ended[other]["status"] == "skipped" for other in step.waits_for)
         if not (expression(step.when, STEP).holds(self.variables) if step.when else not follows_skip):
@@ -72,7 +78,7 @@ class Flow:
         items = expression(step.for_each, STEP).evaluate(self.variables) if step.for_each else [None]
         if not isinstance(items, list) or len(items) > MAX_ITEMS:
             raise ExpressionError(f"`for_each` must give a list, of {MAX_ITEMS:,} items at most")
-        self.begun[name] = Progress(step, items, [None] * len(items), deque(range(len(items))))
+        self.begun[name] = Progress(step, items, [None] * len(items), deque(range(len(items))), set(self._taints[name]))
         self._end_if_done(name)
 
     def _send_waiting(self) -> bool:
@@ -85,7 +91,9 @@ class Flow:
                 child = f"{name}[{index}]" if step.for_each else name
                 with self._evaluating(f"step {child}"):
                     value = None if self.children.was_sent(child) else self._input(step, progress.items[index], index)
-                    self.children.send(child, step.contract, step.agent, value, optional=step.optional)
+                    self.children.send(
+                        child, step.contract, step.agent, value, optional=step.optional, tainted=progress.tainted
+                    )
                 progress.running += 1
         return bool(self.children.open)
 
@@ -100,6 +108,7 @@ class Flow:
     def _receive(self, child: str, report: Report) -> None:
         name, index = _parts(child)
         progress = self.begun[name]
+        self._taints[name].update(report.tainted)
         if report.error and not progress.step.optional:
             raise Passed(report.error)
         if report.basis != "verified" and self.basis != "degraded":

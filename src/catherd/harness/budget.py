@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from catherd.bus.post import Post
 from catherd.harness.messages import Account, Asked, Usage
@@ -123,6 +123,22 @@ class Budget:
         if refusal := await mailbox.commit(work):
             self.count_call(tool, agent, -1)
         return refusal
+
+    async def cpu_left(self) -> tuple[float, Failure] | None:
+        """The sandbox time that the tightest limit leaves, and what to say once it is gone."""
+        task = self._task
+        lines = [("this task", self.caps["cpu"], self._used["cpu"])] if "cpu" in self.caps else []
+        if any("cpu" in account.caps for account in task.accounts):
+            lines += [line[2:5] for line in await task.mailbox.commit(lambda p: _lines(p.tx, task.accounts, ["cpu"]))]
+        left = [(cap - used, exhausted(label, "sandbox CPU seconds", cap)) for label, cap, used in lines]
+        return min(left, key=lambda each: each[0], default=None)
+
+    def count_cpu(self, seconds: float) -> Callable[[Post], object]:
+        """Count it for this task. The change to the shared accounts is for the caller to commit, once."""
+        self._used["cpu"] += seconds
+        return lambda post: post.tx.execute_many(
+            _ADD, [(account, "cpu", seconds, 0) for account, *_ in _lines(post.tx, self._task.accounts, ["cpu"])]
+        )
 
     def count_call(self, tool: str, agent: str, times: int = 1) -> None:
         self._task.usage.tool_calls += times

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from catherd.bus.mailbox import Fenced
-from catherd.harness import effects
+from catherd.harness import effects, taint
 from catherd.harness.gate import Gate
 from catherd.harness.loop import declined
 from catherd.harness.messages import Call, Verdict
@@ -70,7 +70,9 @@ class AgentTask:
         try:
             args = plain(args, self._gate.contract.limits.size or SIZE)
         except ValueError as error:
-            raise CallError(Call(tool=name, args=None, ok=False, error=f"args {error}", refused=True)) from None
+            self._counts["unfit"] += 1
+            key = f"{self._attempt}.unfit.{self._counts['unfit']}"
+            raise CallError(self._gate.refuse(key, name, None, f"args {error}")) from None
         # Keyed by content, a replayed call finds its record in whatever order concurrent calls come.
         self._counts[mark := digest(name, args)[:12]] += 1
         key = f"{self._attempt}.{mark}.{self._counts[mark]}"
@@ -165,6 +167,7 @@ async def _run_body(gate: Gate, attempt: str, act: Any, cancellable: bool) -> di
             raise
         except Exception as error:
             raise Failure("agent_error", effects.explain(error)) from None
+    await taint.clear_body(task, agent, gate.contract)
     effect = effects.Effect(
         key, "agent", agent.name, None, act, None, agent.effect == "idempotent", cancellable=cancellable
     )

@@ -7,14 +7,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from catherd.harness import effects
+from catherd.harness import effects, taint
 from catherd.harness.budget import Budget
 from catherd.harness.evidence import evidence, load_tables
 from catherd.harness.grounding import Grounding
 from catherd.harness.messages import Call, Review
 from catherd.harness.own import OwnTool
-from catherd.harness.reviews import decision, raise_review
+from catherd.harness.reviews import decision, raise_review, was_raised
+from catherd.harness.screening import screen
 from catherd.harness.task import Task
+from catherd.spec import grants
 from catherd.spec.agent import Agent
 from catherd.spec.contract import Contract
 from catherd.spec.errors import Failure, unknown
@@ -24,6 +26,7 @@ from catherd.spec.schema import Json
 from catherd.spec.threads import in_thread, invoke, is_async
 from catherd.spec.tool import Tool, ToolContext, context_parameter
 from catherd.spec.values import brief, decode, digest, plain
+from catherd.tools.workshop import Bench
 
 MAX_PARALLEL = 16
 
@@ -41,17 +44,28 @@ class Ticket:
     args: dict[str, Any]
     review: Review | None = None
 
+    @property
+    def can_overlap(self) -> bool:
+        return self.tool.effect == "read" and not self.review and not self.tool.scratch
+
 
 def bind(
     task: Task, function: Callable[..., Any], sources: Any, /, *args: Any, **keywords: Any
 ) -> Callable[[str], Awaitable[Any]]:
     """A user's function with its arguments, waiting only for its idempotency key."""
+    return _bound(task, function, sources, Bench(task.run.workshop), args, keywords)
+
+
+def _bound(
+    task: Task, function: Callable[..., Any], sources: Any, bench: Bench, args: Any, keywords: dict[str, Any]
+) -> Callable[[str], Awaitable[Any]]:
     run, parameter = task.run, context_parameter(function)
 
     def start(key: str) -> Awaitable[Any]:
         if not parameter:
             return invoke(function, *args, **keywords)
-        context = ToolContext(key, run.id, task.id, run.request.user, run.request.session, run.resources, sources)
+        request = run.request
+        context = ToolContext(key, run.id, task.id, request.user, request.session, run.resources, sources, bench)
         return invoke(function, *args, **keywords, **{parameter: context})
 
     return start
@@ -66,6 +80,7 @@ class Gate:
         self.tools |= task.own_tools(self)
         if task.message.tentative:  # work that may be thrown away gets no effects
             self.tools = {name: tool for name, tool in self.tools.items() if tool.effect == "read"}
+        task.tainted.update(f"source {name}" for name, files in self.sources.items() if files.declared.untrusted)
 
     def grounding(self, root: str) -> Grounding:
         return Grounding(root, self.contract.grounding)
@@ -75,9 +90,11 @@ class Gate:
 
         Every approval is asked for at once. Reads run together, and anything else in the order given.
         """
-        admitted = [await self._admit(*request) for request in requests]
+        # The calls of one turn were chosen before any of their results was seen.
+        tainted = frozenset(self.task.tainted)
+        admitted = [await self._admit(*request, tainted) for request in requests]
         tickets = [each for each in admitted if isinstance(each, Ticket)]
-        if len(tickets) > 1 and all(each.tool.effect == "read" and not each.review for each in tickets):
+        if len(tickets) > 1 and all(each.can_overlap for each in tickets):
             for at in range(0, len(tickets), MAX_PARALLEL):
                 ended = await asyncio.gather(*map(self._pass, tickets[at : at + MAX_PARALLEL]), return_exceptions=True)
                 for error in (each for each in ended if isinstance(each, BaseException)):
@@ -94,11 +111,20 @@ class Gate:
         """Take a call from the journal."""
         if not call.refused and not call.again and key not in self.task.calls:
             self.budget.count_call(call.tool, self.agent.name)
+            if "cpu" in call.resources:
+                self.budget.count_cpu(call.resources["cpu"])
+        if call.untrusted:
+            self.task.tainted.add(f"tool {call.tool}")
         self.task.catch_up(call.clock)
         self.task.calls[key] = call
         return call
 
-    async def _admit(self, key: str, name: str, sent: Any) -> Ticket | Call:
+    def refuse(self, key: str, name: str, args: Any, reason: str) -> Call:
+        if call := self.task.mailbox.get(key, Call):
+            return self.recall(key, call)
+        return self._record(key, Call(tool=name, args=args, ok=False, error=reason, refused=True))
+
+    async def _admit(self, key: str, name: str, sent: Any, tainted: frozenset[str]) -> Ticket | Call:
         task = self.task
         if call := task.mailbox.get(key, Call):
             return self.recall(key, call)
@@ -108,18 +134,24 @@ class Gate:
                 raise Refused(unknown("tool", name, self.tools))
             tool = self.tools[name]
             ticket = Ticket(key, tool, await self._valid(tool, sent))
-            if self._needs_approval(ticket) and not await self._is_done(ticket):
-                if not self.can_wait:
-                    raise Refused(
-                        "it needs approval, and a Python agent can wait only if it is declared `effect: read`"
-                    )
-                question = f"May {self.agent.name} call {name}({brief(ticket.args, 2000)})?"
-                about: dict[str, Any] = {"tool": name, "args": ticket.args, "schema": tool.arguments.json}
-                subject = digest(task.id, key, name, ticket.args)
-                ticket.review = raise_review(task, subject, "approval", question, tool.approval_expires, **about)
+            if tool.effect != "read" or tool.approval:
+                await self._ask_if_needed(ticket, tainted)
             return ticket
         except Refused as refusal:
-            return self._record(key, Call(tool=name, args=sent, ok=False, error=str(refusal), refused=True))
+            return self.refuse(key, name, sent, str(refusal))
+
+    async def _ask_if_needed(self, ticket: Ticket, tainted: frozenset[str]) -> None:
+        task, tool = self.task, ticket.tool
+        is_suspect = tainted and tool.effect != "read" and not _covers(tool, self.contract.when_tainted, ticket.args)
+        subject = digest(task.id, ticket.key, tool.name, ticket.args)
+        if not (is_suspect or self._needs_approval(ticket) or was_raised(task, subject)) or await self._is_done(ticket):
+            return
+        why = taint.warning(tainted) if tainted else ""
+        if not self.can_wait:
+            raise Refused(f"it needs approval, and a Python agent can wait only if it is declared `effect: read`.{why}")
+        question = f"May {self.agent.name} call {tool.name}({brief(ticket.args, 2000)})?{why}"
+        about: dict[str, Any] = {"tool": tool.name, "args": ticket.args, "schema": tool.arguments.json}
+        ticket.review = raise_review(task, subject, "approval", question, tool.approval_expires, **about)
 
     async def _valid(self, tool: Tool, sent: Any) -> dict[str, Any]:
         if not isinstance(sent, dict):
@@ -136,7 +168,25 @@ class Gate:
                 raise Refused("; ".join(breaches))
         if problems := tool.arguments.problems(args, "args"):
             raise Refused("; ".join(problems))
-        return tool.completed(args)
+        args = tool.completed(args)
+        return self._in_scope(tool, args, tool.scope) if tool.scope else args
+
+    def _in_scope(self, tool: Tool, args: dict[str, Any], name: str) -> dict[str, Any]:
+        """The tool gets the path in the very spelling that was checked."""
+        agent, contract, given = self.agent, self.contract, args.get(name)
+        try:
+            path = grants.relative(given if isinstance(given, str) else "")
+        except ValueError as error:
+            raise Refused(f"args.{name}: {error}") from None
+        limits = [[scope or tool.default_scope for scope in grants.scopes(tool, agent.tool_names)]]
+        limits += [] if contract.tools is None else [list(grants.scopes(tool, contract.tools))]
+        for allowed in limits:
+            if not any(grants.within(path, scope) for scope in allowed):
+                raise Refused(f"args.{name}: {path} is outside what is granted: {', '.join(map(str, allowed))}")
+        for scope in grants.scopes(tool, (*agent.forbidden_tools, *contract.forbidden_tools)):
+            if grants.within_any_spelling(path, scope):
+                raise Refused(f"args.{name}: {scope} is forbidden")
+        return args | {name: path}
 
     def _needs_approval(self, ticket: Ticket) -> bool:
         if not isinstance(condition := ticket.tool.approval, str):
@@ -166,7 +216,7 @@ class Gate:
 
     async def _pass(self, ticket: Ticket) -> Call:
         try:
-            if ticket.tool.effect == "read" and not ticket.review:
+            if ticket.can_overlap:
                 call = await self._run(ticket)
             else:
                 async with self._turn:
@@ -184,14 +234,18 @@ class Gate:
                 raise Refused(f"it was not approved: {made.reason or 'no reason was given'}")
             if made.value is not None and (edited := await self._valid(tool, made.value)) != ticket.args:
                 proposed, ticket.args = (self._effect_key(ticket), ticket.args), edited
-        is_free = await self._is_done(ticket)
+        is_free, bench = await self._is_done(ticket), Bench(task.run.workshop)
+        if (tool.scratch or tool.sandbox) and not is_free and (left := await self.budget.cpu_left()):
+            bench.cpu_left, exhausted = left
+            if bench.cpu_left <= 0:
+                raise Refused(exhausted.message)
         if not is_free and (refusal := await self.budget.admit(f"{ticket.key}.charge", tool.name, self.agent.name)):
             raise Refused(refusal.message)
         call, began = Call(tool=tool.name, args=ticket.args, ok=False, edited=bool(proposed)), time.monotonic()
         if isinstance(tool, OwnTool):
             call.result, call.ok = await tool.function(ticket.key, ticket.args), True
             return call
-        act = bind(task, tool.function, self.sources, **tool.keywords(ticket.args))
+        act, is_own_result = self._action(tool, ticket.args, bench), True
         if tool.effect == "read":
             await task.mailbox.flush()
             task.guard()
@@ -200,15 +254,25 @@ class Gate:
             reconcile = tool.reconcile and bind(task, tool.reconcile, self.sources, dict(ticket.args))
             effect = effects.Effect(
                 *(self._effect_key(ticket), "tool", tool.name, ticket.args, act, tool.timeout),
-                *(tool.effect == "idempotent", reconcile, proposed, is_async(tool.function)),
+                *(tool.effect == "idempotent", reconcile, proposed, bool(tool.sandbox) or is_async(tool.function)),
             )
             entry = await effects.perform(task, ticket.key, effect)
             call.ok, call.args, call.error = entry.state == "done", entry.args, entry.error
             call.result, call.again = entry.result if call.ok else None, entry.step != f"{task.id}#{ticket.key}"
             if call.again and not is_free:
                 self.budget.count_call(tool.name, self.agent.name, -1)
-        call.took = round(time.monotonic() - began, 4)
+            is_own_result = not entry.settled and not (reconcile and call.result is True)
+        call.took, call.untrusted, call.resources = round(time.monotonic() - began, 4), tool.untrusted, bench.used
+        if tool.returns or self.contract.guards:
+            await screen(task, tool, call, self.contract.guards, is_own_result=is_own_result)
         return call
+
+    def _action(self, tool: Tool, args: dict[str, Any], bench: Bench) -> Callable[[str], Awaitable[Any]]:
+        if not tool.sandbox:
+            return _bound(self.task, tool.function, self.sources, bench, (), tool.keywords(args))
+        from catherd.tools.sandbox.own import call_inside  # type: ignore[import-not-found, unused-ignore]
+
+        return lambda _: call_inside(tool, args, self.sources, bench)
 
     async def _read(self, call: Call, tool: Tool, work: Awaitable[Any]) -> None:
         try:
@@ -223,10 +287,17 @@ class Gate:
             call.ok, call.error = False, brief(effects.explain(error), 2000)
 
     def _record(self, key: str, call: Call) -> Call:
-        call.clock = round(self.task.clock, 4)
-        self.task.mailbox.write(key, "call", call)
+        call.clock, call.agent = round(self.task.clock, 4), self.agent.name
+        charge = self.budget.count_cpu(call.resources["cpu"]) if "cpu" in call.resources else None
+        self.task.mailbox.write(key, "call", call, charge)
+        if call.untrusted:
+            self.task.tainted.add(f"tool {call.tool}")
         self.task.calls[key] = call
         return call
+
+
+def _covers(tool: Tool, patterns: Sequence[str], args: dict[str, Any]) -> bool:
+    return any(grants.within(args.get(tool.scope or "", ""), scope) for scope in grants.scopes(tool, patterns))
 
 
 def unwrapped(args: dict[str, Any], schema: Json) -> dict[str, Any]:

@@ -78,6 +78,7 @@ class TaskMessage(Value):
     lists: list[list[str]] = []  # the paths of the lists in its output whose items its parent wants as they arrive
     optional: bool = False  # its parent goes on if it fails, so it undoes its own effects
     tentative: bool = False  # its work may be thrown away, so it gets no effects
+    tainted: list[str] = []  # the untrusted tools, sources and agents that its input derives from
     # The most that it may use, where a coordinator above it has less than its own agent.
     tools: list[str] | None = None
     sources: list[str] | None = None
@@ -117,6 +118,9 @@ class Call(Value):
     refused: bool = False  # the gate did not let it through
     again: bool = False  # it had been done before, and was not run again
     edited: bool = False  # by the person who approved it
+    agent: str = ""
+    untrusted: bool = False  # its result taints the task
+    resources: dict[str, Any] = {}  # what it used, such as a sandbox's CPU time
     sources: dict[str, Any] = {}
     took: float = 0.0
     clock: float = 0.0
@@ -158,6 +162,7 @@ class Report(Value):
     sources: dict[str, Any] = {}
     checks: list[CheckResult] = []
     tools: list[str] = []
+    tainted: list[str] = []
     usage: Usage = msgspec.field(default_factory=Usage)
     seconds: float = 0.0
     error: Error | None = None

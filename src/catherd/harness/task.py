@@ -18,6 +18,7 @@ from catherd.spec.definition import Definition
 from catherd.spec.errors import Failure
 from catherd.spec.tool import Tool
 from catherd.tools.sources import Files
+from catherd.tools.workshop import Workshop
 
 T = TypeVar("T")
 State = Literal["idle", "ready", "working", "waiting", "reporting", "closed", "failed"]
@@ -56,6 +57,7 @@ class Run:
     resources: Mapping[str, Any]
     models: Catalog
     breakers: Breakers
+    workshop: Workshop
 
     def model(self, agent: Agent) -> Model:
         return self.models.get(self.request.model or "default" if agent.model == "default" else agent.model)
@@ -69,6 +71,7 @@ class Task:
         self.usage = Usage()
         self.calls: dict[str, Call] = {}
         self.checks: list[CheckResult] = []
+        self.tainted = set(message.tainted)
         self.accounts, self.time_limit, self.deadline = message.accounts, message.seconds, message.deadline
         self.wait_limit = message.wait
         # The rooms above know of other tasks, so they supply the tools that deal with them, given the gate.

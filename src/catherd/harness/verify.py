@@ -3,6 +3,7 @@
 import copy
 import inspect
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from catherd.harness.evidence import evidence, load_tables
@@ -12,8 +13,9 @@ from catherd.harness.task import Task
 from catherd.spec.contract import VERIFYING, Check, Contract
 from catherd.spec.errors import Failure, UsageError, describe
 from catherd.spec.expression import ExpressionError, expression
+from catherd.spec.guards import guarded
 from catherd.spec.limits import SIZE
-from catherd.spec.threads import invoke
+from catherd.spec.threads import in_thread, invoke
 from catherd.spec.values import brief, plain
 
 
@@ -37,7 +39,8 @@ async def verify(task: Task, contract: Contract, key: str, answer: Answer) -> Ve
             raise Failure("bad_source", str(error)) from None
         sure = answer.confidence
         is_share = isinstance(sure, int | float) and not isinstance(sure, bool) and 0 <= sure <= 1
-        summary = brief(answer.summary, 1000) if answer.summary else None
+        # An agent's own summary would be a way round the guards.
+        summary = brief(answer.summary, 1000) if answer.summary and not contract.guards else None
         verdict = Verdict(output=output, checks=checks, summary=summary, confidence=sure if is_share else None)
         task.mailbox.write(key, "verdict", verdict)
     task.checks = verdict.checks
@@ -57,6 +60,13 @@ async def _judge(task: Task, contract: Contract, output: Any) -> tuple[Any, list
         output = plain(output, contract.limits.size or SIZE)
     except ValueError as error:
         return None, [CheckResult(check="schema", ok=False, detail=f"output {error}")]
+    if contract.guards:
+        try:
+            output = await task.attend(
+                in_thread(partial(guarded, contract.guards, "output", output, task.run.workshop.env))
+            )
+        except ValueError as error:
+            return None, [CheckResult(check="guard", ok=False, detail=f"output {error}")]
     called = {call.tool for call in task.calls.values() if call.ok}
     results = [
         CheckResult(

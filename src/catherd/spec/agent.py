@@ -55,6 +55,7 @@ class Agent:
     effect: Literal["read", "idempotent", "once"] = "once"
     handles: Annotated[Sequence[Annotated[Any, BeforeValidator(_as_name), _TEXT]], Listed] = ()
     tools: Annotated[Sequence[Annotated[Any, BeforeValidator(_as_tool), PlainSerializer(name_of), _TEXT]], Listed] = ()
+    forbidden_tools: Annotated[Sequence[str], Listed] = ()
     sources: Annotated[Sequence[str], Listed] = ()
     limits: Limits = field(default_factory=Limits)
 

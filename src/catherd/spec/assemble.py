@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from catherd.spec.agent import Agent
 from catherd.spec.definition import SECTIONS, Definition, adapter
 from catherd.spec.errors import Fault, TeamError, Where
+from catherd.spec.guards import Guards
 from catherd.spec.limits import TeamLimits
 from catherd.spec.models import DeclaredModel
 from catherd.spec.settings import DeclaredSource
@@ -31,6 +32,7 @@ def assemble(
         models={n: m if hasattr(m, "complete") else _valid(DeclaredModel, m, ("models", n)) for n, m in models.items()},
         resources=settings["resources"] or {},
         limits=_valid(TeamLimits, settings["limits"] or {}, ("limits",)),
+        guards=_valid(Guards, list(settings.get("guards", ())), ("guards",)),
     )
 
 
@@ -45,7 +47,17 @@ def _by_name(section: str, entries: list[Any]) -> dict[str, Any]:
 
 
 def _options(each: Tool) -> tuple[Any, ...]:
-    return each.function, each.effect, each.approval, each.key, each.repeat, each.undo, each.reconcile
+    return (
+        each.function,
+        each.sandbox,
+        each.untrusted,
+        each.effect,
+        each.approval,
+        each.key,
+        each.repeat,
+        each.undo,
+        each.reconcile,
+    )
 
 
 def _valid(kind: Any, entry: Any, where: Where) -> Any:

@@ -9,6 +9,7 @@ from pydantic.dataclasses import dataclass
 
 from catherd.spec import code
 from catherd.spec.fields import DECLARED, Code, Condition, Count, Duration, Flag, Listed, Shape
+from catherd.spec.guards import Guards
 from catherd.spec.limits import Limits
 from catherd.spec.models import DeclaredCache
 from catherd.spec.schema import Schema
@@ -109,6 +110,9 @@ class Contract:
     model: str | None = None
     attach: Annotated[Sequence[str], Listed] = ()
     cache: DeclaredCache = None
+    guards: Guards = field(default_factory=list)
+    untrusted_input: Flag = False
+    when_tainted: Annotated[Sequence[str], Listed] = ()  # the effects that need no approval although it is tainted
     limits: Limits = field(default_factory=Limits)
     recovery: Recovery = field(default_factory=Recovery)
     watch: Watched = None

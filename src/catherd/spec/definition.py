@@ -1,8 +1,8 @@
 """A whole team as one value. A run stores it, and finishes on it whatever the files become."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from typing import Any
 
@@ -11,6 +11,8 @@ from pydantic import TypeAdapter
 from catherd.spec.agent import Agent
 from catherd.spec.contract import Contract
 from catherd.spec.errors import NotFoundError, UsageError, unknown
+from catherd.spec.grants import denies, grants
+from catherd.spec.guards import Guard
 from catherd.spec.limits import TeamLimits
 from catherd.spec.schema import Schema
 from catherd.spec.settings import Source
@@ -44,6 +46,7 @@ class Definition:
     models: Mapping[str, Any] = field(default_factory=dict)
     resources: Mapping[str, Any] = field(default_factory=dict)
     profile: str | None = None
+    guards: Sequence[Guard] = ()  # not stored either, so that a new one holds for waiting runs too
 
     @cached_property
     def handlers(self) -> dict[str, list[Agent | Workflow]]:
@@ -64,7 +67,14 @@ class Definition:
         for name, workflow in self.workflows.items():
             own = self.contracts.get(workflow.handles[0]) if len(workflow.handles) == 1 else None
             found[name] = own or Contract(name, input=ANYTHING, output=ANYTHING), workflow
-        return found | {name: (c, self.handlers[name][0]) for name, c in self.contracts.items() if self.handlers[name]}
+        found |= {name: (c, self.handlers[name][0]) for name, c in self.contracts.items() if self.handlers[name]}
+        return {name: (self._guarded(contract), handler) for name, (contract, handler) in found.items()}
+
+    def _guarded(self, contract: Contract) -> Contract:
+        """The contract with the team's guards before its own."""
+        if self.guards:
+            object.__setattr__(contract := copy.copy(contract), "guards", [*self.guards, *contract.guards])
+        return contract
 
     def resolve(self, name: str, handler: str | None = None) -> tuple[Contract, Agent | Workflow]:
         if name not in self.runnable:
@@ -77,8 +87,8 @@ class Definition:
         return {
             name: tool
             for name, tool in self.matching(agent.tool_names).items()
-            if (contract.tools is None or _matches(tool, contract.tools))
-            and not _matches(tool, contract.forbidden_tools)
+            if (contract.tools is None or grants(tool, contract.tools))
+            and not denies(tool, (*agent.forbidden_tools, *contract.forbidden_tools))
         }
 
     def granted_sources(self, agent: Agent, contract: Contract) -> list[str]:
@@ -90,7 +100,7 @@ class Definition:
             if pattern in self.tools:
                 found[pattern] = self.tools[pattern]
             else:
-                found |= {name: tool for name, tool in self.tools.items() if _matches(tool, [pattern])}
+                found |= {name: tool for name, tool in self.tools.items() if grants(tool, [pattern])}
         return found
 
     def reachable(self, name: str) -> list[tuple[Contract, Agent | Workflow]]:
@@ -157,7 +167,3 @@ class Definition:
                 c | {"python": known[c["python"]]} if c.get("python") in known else c for c in entry["checks"]
             ]
         return adapter(kind).validate_python(entry)
-
-
-def _matches(tool: Tool, patterns: Any) -> bool:
-    return any(fnmatchcase(label, pattern) for pattern in patterns for label in (tool.name, *tool.tags))

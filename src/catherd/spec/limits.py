@@ -25,12 +25,13 @@ class Spending:
     tasks: Count | None = None
     tokens: Count | None = None
     cost: Amount | None = None
+    cpu: Duration | None = None  # in sandboxes
     calls: Mapping[str, Count] = field(default_factory=dict)
 
     @cached_property
     def caps(self) -> dict[str, float]:
         """Each limited amount, by the name of its counter."""
-        named = {name: getattr(self, name) for name in ("model_calls", "tool_calls", "tasks", "tokens", "cost")}
+        named = {name: getattr(self, name) for name in ("model_calls", "tool_calls", "tasks", "tokens", "cost", "cpu")}
         quotas = {f"calls.{name}": cap for name, cap in self.calls.items()}
         return {name: cap for name, cap in named.items() if cap is not None} | quotas
 

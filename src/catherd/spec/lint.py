@@ -36,6 +36,7 @@ def _agent(team: Definition, agent: Agent, at: Where) -> Faults:
     yield from _known("contract", agent.handles, team.contracts, (*at, "handles"))
     yield from _known("source", agent.sources, team.sources, (*at, "sources"))
     yield from _tools(team, agent.tool_names, (*at, "tools"))
+    yield from _tools(team, agent.forbidden_tools, (*at, "forbidden_tools"))
     yield from _cel(agent.instructions, ("input",), True, {}, (*at, "instructions"))
     yield from _quotas(team, agent.limits, (*at, "limits"))
     if agent.name in team.workflows:

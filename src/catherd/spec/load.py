@@ -14,14 +14,16 @@ from catherd.spec.agent import Agent
 from catherd.spec.definition import SECTIONS, Definition, adapter, keys
 from catherd.spec.document import Documents
 from catherd.spec.errors import Fault, UsageError, Where, unknown
+from catherd.spec.guards import Guard, Guards
 from catherd.spec.limits import TeamLimits
 from catherd.spec.models import DeclaredModel
 from catherd.spec.settings import DeclaredSource, Resource
-from catherd.spec.tool import Tool, tool
+from catherd.spec.tool import Tool
+from catherd.spec.toolkinds import DeclaredTool, kind_of
 
 NAMED = ("agents", "contracts", "workflows")
 SWAPPED = ("models", "sources", "resources", "tools")
-KEYS = (*NAMED, *SWAPPED, "limits", "profiles")
+KEYS = (*NAMED, *SWAPPED, "limits", "guards", "profiles")
 _SUFFIXES = (".yaml", ".yml")
 _KINDS = {"string": "text", "dict": "a mapping", "dataclass": "a mapping", "list": "a list", "int": "a whole number"}
 
@@ -41,8 +43,8 @@ def team_file(folder: Path) -> Path:
 class Loader:
     """Reads a team. An entry with a fault is kept without the faulty part, so that lint still sees the rest."""
 
-    def __init__(self, folder: Path, builtins: Mapping[str, Tool]) -> None:
-        self.folder, self.tools = folder, dict(builtins)
+    def __init__(self, folder: Path, builtins: Mapping[str, Tool], declare: Callable[..., list[Tool]]) -> None:
+        self.folder, self.tools, self._declare = folder, dict(builtins), declare
         self.documents = Documents(folder)
         self.faults = self.documents.faults
         self.tools_failed = False
@@ -50,13 +52,15 @@ class Loader:
     def load(self, profile: str | None, given: Mapping[str, Mapping[str, Any]]) -> Definition:
         raw = self._mapping(self.documents.read(team_file(self.folder)), ())
         self._known_keys(raw, KEYS, ())
-        sections = {key: self._mapping(raw.get(key), (key,)) for key in KEYS}
+        sections = {key: self._mapping(raw.get(key), (key,)) for key in KEYS if key != "guards"}
         for section in NAMED:
             self._read_folder(section, sections[section])
         self._swap(sections, profile)
         with code.importing_from(self.folder):
             self._find_tools()
-            self.tools |= self._each(sections, "tools", self._declared_tool)
+            for made in self._each(sections, "tools", self._declared_tools).values():
+                self.tools |= {each.name: each for each in made}
+            guards = self.build(Guards, raw["guards"], ("guards",)) if raw.get("guards") else None
             named = {section: self._each(sections, section, self._named) for section in NAMED}
             resources = self._each(sections, "resources", self._resource)
         return Definition(
@@ -66,6 +70,7 @@ class Loader:
             | dict(given.get("models", {})),
             limits=self.build(TeamLimits, sections["limits"], ("limits",)) or TeamLimits(),
             tools=self.tools,
+            guards=guards or (),
             resources=resources | dict(given.get("resources", {})),
             profile=profile,
         )
@@ -169,15 +174,15 @@ class Loader:
             return self.build(Resource, entry, where)
         return Resource(make=lambda value: value, args={"value": entry})
 
-    def _declared_tool(self, entry: Any, where: Where) -> Tool | None:
+    def _declared_tools(self, entry: Any, where: Where) -> list[Tool] | None:
         try:
-            if not isinstance(entry, str):
-                raise ValueError("should have the form module:name")
-            found, name = code.find(entry), str(where[1])
-            return dataclasses.replace(found, name=name) if isinstance(found, Tool) else tool(found, name=name)
+            declared = self.build(*kind_of(str(where[1]), entry), where)
+            if declared:
+                return self._declare(str(where[1]), declared, self.folder)
         except (ValueError, UsageError) as error:
             self.faults.append(self._in_code(error) or Fault(where, str(error)))
-            return None
+        self.tools_failed |= isinstance(entry, dict) and entry.get("use") == "mcp"  # its tools' names are unknown
+        return None
 
     def _find_tools(self) -> None:
         modules = [f"tools.{path.stem}" for path in sorted((self.folder / "tools").glob("[!._]*.py"))]
@@ -242,13 +247,13 @@ def file_schema() -> dict[str, Any]:
         "models": section(DeclaredModel),
         "sources": section(DeclaredSource),
         "resources": section(Any),
-        "tools": section(str),
+        "tools": section(DeclaredTool),
         "limits": (TeamLimits, {}),
     }
     named: dict[str, Any] = {name: section(SECTIONS[name]) for name in NAMED}
     profile = create_model("Profile", __config__=closed, **swapped)
     schema: dict[str, Any] = create_model(
-        "Team", __config__=closed, **named, **swapped, profiles=section(profile)
+        "Team", __config__=closed, **named, **swapped, guards=(list[Guard], []), profiles=section(profile)
     ).model_json_schema()
     for name in NAMED:
         schema["$defs"][SECTIONS[name].__name__].pop("required")  # the name is the entry's key

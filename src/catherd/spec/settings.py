@@ -11,7 +11,7 @@ from pydantic.dataclasses import dataclass
 
 from catherd.spec.errors import UsageError
 from catherd.spec.expression import ExpressionError, fill, inside, templates
-from catherd.spec.fields import DECLARED, Code, Count, Listed, Positive
+from catherd.spec.fields import DECLARED, Code, Count, Flag, Listed, Positive
 from catherd.spec.text import read_text
 
 
@@ -26,6 +26,7 @@ class Source:
     header_row: Positive | None = None
     skip_footer: Count | None = None
     sheet: str | None = None
+    untrusted: Flag = False
 
 
 def source_settings(value: Any) -> Any:

@@ -61,6 +61,12 @@ class Step:
                 names.update(*(found.members("steps") for found in compiled(text, variables, is_template)))
         return frozenset(names)
 
+    @cached_property
+    def reads_all(self) -> bool:
+        """Whether an expression uses `steps` as a whole, and so can see any step that has ended."""
+        found = [each for _, text, variables, template in self.texts() for each in compiled(text, variables, template)]
+        return any(None in each.reads.get("steps", ()) for each in found)
+
 
 def compiled(text: str, variables: tuple[str, ...], is_template: bool) -> list[Expression]:
     return inside(text, variables) if is_template else [expression(text, variables)]

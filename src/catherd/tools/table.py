@@ -38,7 +38,7 @@ def _quoted(name: str) -> str:
 class Table:
     """Held as the table `t`. Text stays as it was written; `_numbers` has the SQL that reads a column as numbers."""
 
-    def __init__(self, paths: Mapping[str, Path], source: Source) -> None:
+    def __init__(self, paths: Mapping[str, Path], source: Source, export: Path | None = None) -> None:
         self._db = duckdb.connect(config=_SETTINGS)
         self._db.execute("SET enable_progress_bar = false")
         self._decimal, self._separator = source.decimal, ""
@@ -50,9 +50,12 @@ class Table:
             except (UsageError, duckdb.Error, OSError) as error:
                 reason = str(error).partition("\n")[0].replace(str(path), label)
                 raise UsageError(f"cannot read {label} as a table: {reason}") from None
-        self._db.execute("SET enable_external_access = false")
         self._types: dict[str, str] = {name: kind for name, kind, *_ in self._query("DESCRIBE t")}
         self.columns = list(self._types)
+        if export:  # as Parquet, for the `sql` tool
+            fields = ", ".join(f"{self._value(column)} AS {_quoted(column)}" for column in self.columns)
+            self._db.sql(f"SELECT {fields} FROM t").write_parquet(str(export))
+        self._db.execute("SET enable_external_access = false")
         self.size: int = self._query("SELECT count(*) FROM t")[0][0]
 
     @property
