@@ -14,12 +14,14 @@ from catherd.bus.backend import Backend
 from catherd.bus.journal import Record
 from catherd.flow import decisions, runs
 from catherd.flow.children import valid_input
+from catherd.flow.corrections import refuse_own
 from catherd.flow.engine import Engine
 from catherd.flow.readiness import Readiness
 from catherd.flow.resources import Resources
 from catherd.flow.runs import Result, Summary
+from catherd.flow.stepping_in import SteppingIn
 from catherd.flow.working import DRAIN, SLOTS, working
-from catherd.harness.messages import Decision, Review, RunMessage
+from catherd.harness.messages import Account, Decision, Review, RunMessage
 from catherd.insight.trace import Trace
 from catherd.models.catalog import Catalog
 from catherd.spec import agent
@@ -46,10 +48,11 @@ class RunOptions(TypedDict, total=False):
     user: str | None
     session: str | None
     model: str | None
+    accounts: list[Account]  # further budgets, such as that of a server's key
     sources: Mapping[str, PathLike | list[PathLike]] | None
 
 
-class Team:
+class Team(SteppingIn):
     """Agents, contracts and workflows, with the store of their runs.
 
     Use it in `async with` to keep the store, the models and the resources open between calls.
@@ -70,10 +73,13 @@ class Team:
         resources: Mapping[str, Any] | None = None,
         limits: TeamLimits | Mapping[str, Any] | None = None,
         guards: Iterable[Any] = (),
+        notify: Mapping[str, Any] | None = None,
+        access: Mapping[str, Any] | None = None,
         folder: PathLike = ".",
         store: PathLike | None = None,
     ) -> None:
         declared = {"sources": sources, "models": models, "resources": resources, "limits": limits, "guards": guards}
+        declared |= {"notify": notify, "access": access}
         definition = assemble([*agents, *contracts, *workflows], tools, builtins(), declared)
         if faults := list(lint(definition)):
             raise TeamError(faults)
@@ -133,12 +139,12 @@ class Team:
                 await engine.review_changes(result.run_id, accept=accept_changes)
             return await self._drive(engine, result.run_id)
 
-    async def cancel(self, run_id: str, *, by: str | None = None) -> Result:
+    async def cancel(self, run_id: str, *, by: str | None = None, wait: bool = True) -> Result:
         """Stop a run and undo its effects. A run that has ended stays as it is."""
         async with self.opened() as engine:
             run_id = await engine.database.read(lambda tx: runs.find(tx, run_id))
             await engine.bus.post(run_id, lambda post: runs.cancel(post, by or _login()), sync=True)
-            return await self._drive(engine, run_id)
+            return await (self._drive if wait else self._result)(engine, run_id)
 
     async def approve(
         self, review_id: str, *, args: Mapping[str, Any] | None = None, output: Any = None, **how: Unpack["Deciding"]
@@ -147,10 +153,16 @@ class Team:
         return await self._decide(review_id, ("approval", "escalation"), True, output if args is None else args, how)
 
     async def reject(
-        self, review_id: str, reason: str | None = None, *, by: str | None = None, accept_changes: bool = False
+        self,
+        review_id: str,
+        reason: str | None = None,
+        *,
+        by: str | None = None,
+        accept_changes: bool = False,
+        wait: bool = True,
     ) -> Result:
         """Refuse a call, and tell its agent why, or let an escalated task fail."""
-        how: Deciding = {"reason": reason, "by": by, "accept_changes": accept_changes}
+        how: Deciding = {"reason": reason, "by": by, "accept_changes": accept_changes, "wait": wait}
         return await self._decide(review_id, ("approval", "escalation"), False, None, how)
 
     async def settle(self, review_id: str, *, happened: bool, result: Any = None, **how: Unpack["Deciding"]) -> Result:
@@ -265,6 +277,7 @@ class Team:
             name=name, input=valid_input(contract, {} if input is None else input), user=options.get("user") or _login()
         )
         request.session, request.model = options.get("session"), options.get("model")
+        request.accounts = options.get("accounts", [])
         for source, paths in (options.get("sources") or {}).items():
             if source not in self.definition.sources:
                 raise UsageError(unknown("source", source, self.definition.sources))
@@ -293,15 +306,18 @@ class Team:
                 raise UsageError(f"review {review.id} is of the kind {review.kind}; {way}")
             value = decisions.valid_value(review, value) if yes else None
             made = Decision(yes=yes, by=how.get("by") or _login(), value=value, reason=how.get("reason"))
+            if yes or review.kind == "in_doubt":
+                await engine.database.read(lambda tx: refuse_own(tx, self.definition.access, review.run_id, made.by))
             await engine.review_changes(review.run_id, accept=how.get("accept_changes", False))
             await engine.bus.post(review.run_id, lambda post: decisions.decide(post, review, made), sync=True)
-            return await self._drive(engine, review.run_id)
+            return await (self._drive if how.get("wait", True) else self._result)(engine, review.run_id)
 
 
 class Deciding(TypedDict, total=False):
     by: str | None
     reason: str | None
     accept_changes: bool
+    wait: bool  # False leaves the work to a worker
 
 
 class Agent(agent.Agent):

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from catherd.bus.post import Post
+from catherd.flow.corrections import note_decision
 from catherd.harness.messages import Decision, Review
 from catherd.harness.reviews import decision_key
 from catherd.spec.errors import InputError, NotFoundError, UsageError
@@ -48,4 +49,5 @@ def decide(post: Post, review: Review, made: Decision) -> None:
     if not (rows := tx.execute(sql, review.id, tx.now)):
         [(status,)] = tx.execute("SELECT status FROM reviews WHERE id = ?", review.id)
         raise UsageError(f"review {review.id} {_CLOSED.get(status, 'has expired')}")
+    note_decision(post, review, made)
     post.send(rows[0][0], decision_key(review.id), "decision", made)

@@ -11,9 +11,11 @@ from catherd.bus.dispatcher import Dispatcher
 from catherd.bus.mailbox import Mailbox
 from catherd.bus.post import Post
 from catherd.flow import runs
+from catherd.flow.delivery import deliver
 from catherd.flow.resources import Resources
 from catherd.flow.runs import Result
 from catherd.flow.tasks import handle_task, refuse_changed_code
+from catherd.harness import notices
 from catherd.harness.breaker import Breakers
 from catherd.harness.messages import RunMessage, TaskMessage
 from catherd.harness.task import Run
@@ -101,7 +103,7 @@ class Engine:
         """Before a run is carried on: refuse if the code that its open tasks use has changed, or accept that."""
         run = await self.load(run_id)
         if run.changed and accept:
-            await self.bus.post(run_id, self._accept, sync=True)
+            await self.bus.post(run_id, self.accept_changes, sync=True)
             self._runs.pop(run_id, None)
         elif run.changed:
             sql = "SELECT body FROM mailboxes JOIN journal USING (run, task) WHERE run = ? AND key = 'task'"
@@ -109,7 +111,7 @@ class Engine:
                 message = msgspec.json.decode(body, type=TaskMessage)
                 refuse_changed_code(run, *run.definition.resolve(message.contract, message.agent))
 
-    def _accept(self, post: Post) -> None:
+    def accept_changes(self, post: Post) -> None:
         [(definition_id,)] = post.tx.execute("SELECT definition FROM runs WHERE id = ?", post.run)
         stored = _stored(post.tx, definition_id) | {"code": self.definition.code}
         post.tx.execute(_KEEP, digest(stored), encode(stored))
@@ -125,7 +127,10 @@ class Engine:
         return self._definitions.setdefault(definition_id, (now.restored(stored), changed))
 
     async def _handle(self, mailbox: Mailbox) -> None:
-        await self.handler(await self.load(mailbox.run), mailbox)
+        if mailbox.task.startswith(notices.PREFIX):
+            await deliver(mailbox, self.definition.notify, self.resources.env)
+        else:
+            await self.handler(await self.load(mailbox.run), mailbox)
 
 
 def handle(run: Run, mailbox: Mailbox) -> Awaitable[None]:

@@ -16,7 +16,7 @@ class Resources:
     """Made when the first run needs them, so that reading the store connects to nothing."""
 
     def __init__(self, declared: Mapping[str, Any], env: Mapping[str, str], folder: Path) -> None:
-        self._declared, self._env = declared, env
+        self._declared, self.env = declared, env
         self._made: dict[str, Any] = {}
         self._stack, self._lock = AsyncExitStack(), asyncio.Lock()
         self.workshop = Workshop(folder, env)
@@ -39,7 +39,7 @@ class Resources:
     async def _make(self, declared: Any) -> Any:
         if not isinstance(declared, Resource):
             return declared
-        made = declared.make(**connect(dict(declared.args), self._env))
+        made = declared.make(**connect(dict(declared.args), self.env))
         if hasattr(made, "__aenter__"):
             return await self._stack.enter_async_context(made)
         made = await made if inspect.isawaitable(made) else made

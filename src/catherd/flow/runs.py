@@ -128,6 +128,9 @@ async def handle_run(run: Run, mailbox: Mailbox) -> None:
     limit(task, mailbox.records["run"].at, run.definition.limits.run)
     task.move("working")
     children, result = Children(task), Result(run_id=run.id, status="succeeded")
+    if "revision" in mailbox.records and not children.was_sent(request.name):
+        await saga.undo(task)  # the effects that a reviewer chose to redo
+        task.undoing = False
     try:
         children.send(request.name, request.name, None, request.input)
         _, report = await children.next(firm=True)

@@ -62,6 +62,7 @@ def _is_compensating(entry: Entry) -> bool:
 
 async def _entries(task: Task) -> list[Entry]:
     found = await task.mailbox.commit(lambda post: ledger.entries(post.tx, post.run, task.id))
+    found = [entry for entry in found if not entry.inherited]
     is_inside = UNDO in task.id  # a compensating task that fails takes back its own part
     return [entry for entry in found if entry.kind != "undo" and (is_inside or not _is_compensating(entry))]
 

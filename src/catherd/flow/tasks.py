@@ -7,6 +7,7 @@ from catherd.bus.post import Post
 from catherd.flow import saga
 from catherd.flow.children import REPORT
 from catherd.flow.workflow import Flow
+from catherd.harness.alerts import Pace
 from catherd.harness.attempts import attempts
 from catherd.harness.messages import Account, Basis, Error, Evidence, Report, TaskMessage, Value, Verdict
 from catherd.harness.reviews import decision, raise_review, void_reviews
@@ -48,7 +49,7 @@ async def handle_task(run: Run, mailbox: Mailbox) -> None:
     if contract.untrusted_input:
         task.tainted.add(f"the input of {contract.name}")
     task.move("working")
-    outcome = mailbox.get("failed", Failed) or await _work(task, contract, handler)
+    outcome = mailbox.get("given", Report) or mailbox.get("failed", Failed) or await _work(task, contract, handler)
     report = await _recover(task, contract, outcome) if isinstance(outcome, Failed) else outcome
     task.move("reporting")
     parent, _, name = task.id.rpartition("/")
@@ -87,7 +88,8 @@ def limit(task: Task, began: float, *limits: Limits, time: float | None = None) 
 async def _work(task: Task, contract: Contract, handler: Agent | Workflow) -> Report | Failed:
     try:
         if isinstance(handler, Agent):
-            return _succeeded(task, await attempts(task, contract, handler), "verified")
+            with Pace(task):
+                return _succeeded(task, await attempts(task, contract, handler), "verified")
         flow = Flow(task, handler)
         verdict = await verify(task, contract, "verdict", Answer(await flow.run()))
         if verdict.failed:

@@ -26,6 +26,7 @@ class Entry(Value):
     idempotent: bool = False
     proposed: Any = None  # the model's arguments, where a person changed them
     settled: bool = False  # the result came from a person
+    inherited: bool = False  # from the run that this one revises, and not this one's to undo
     worker: str = ""
     at: float = 0.0
     tries: int = 0

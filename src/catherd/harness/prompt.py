@@ -48,6 +48,7 @@ def opening(gate: Gate) -> Conversation:
     except ExpressionError as error:
         raise Failure("bad_expression", str(error)) from None
     system = [instructions.strip(), *(_described(name, files) for name, files in gate.sources.items())]
+    system += [f"Example. Input: {as_text(e.input)} Right answer: {as_text(e.output)}" for e in contract.examples]
     system.append(f"When you are done, call {ANSWER}.")
     task = [objective.strip(), f"Input: {as_text(given)}" if given not in ({}, None) else ""]
     task.append(f"First call: {', '.join(contract.must_call)}." if contract.must_call else "")

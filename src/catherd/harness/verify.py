@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from catherd.harness.alerts import note_rejection
 from catherd.harness.evidence import evidence, load_tables
 from catherd.harness.grounding import Grounding
 from catherd.harness.messages import CheckResult, Verdict
@@ -43,6 +44,8 @@ async def verify(task: Task, contract: Contract, key: str, answer: Answer) -> Ve
         summary = brief(answer.summary, 1000) if answer.summary and not contract.guards else None
         verdict = Verdict(output=output, checks=checks, summary=summary, confidence=sure if is_share else None)
         task.mailbox.write(key, "verdict", verdict)
+        if verdict.failed:
+            note_rejection(task, complaint(verdict))
     task.checks = verdict.checks
     return verdict
 

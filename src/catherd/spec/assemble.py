@@ -5,12 +5,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from catherd.spec.access import Access
 from catherd.spec.agent import Agent
 from catherd.spec.definition import SECTIONS, Definition, adapter
 from catherd.spec.errors import Fault, TeamError, Where
 from catherd.spec.guards import Guards
 from catherd.spec.limits import TeamLimits
 from catherd.spec.models import DeclaredModel
+from catherd.spec.oversight import Channel
 from catherd.spec.settings import DeclaredSource
 from catherd.spec.tool import Tool, tool
 
@@ -31,6 +33,8 @@ def assemble(
         sources={name: _valid(DeclaredSource, entry, ("sources", name)) for name, entry in sources.items()},
         models={n: m if hasattr(m, "complete") else _valid(DeclaredModel, m, ("models", n)) for n, m in models.items()},
         resources=settings["resources"] or {},
+        notify={name: _valid(Channel, entry, ("notify", name)) for name, entry in (settings["notify"] or {}).items()},
+        access=_valid(Access, settings["access"] or {}, ("access",)),
         limits=_valid(TeamLimits, settings["limits"] or {}, ("limits",)),
         guards=_valid(Guards, list(settings.get("guards", ())), ("guards",)),
     )

@@ -12,6 +12,7 @@ from catherd.spec.fields import DECLARED, Code, Condition, Count, Duration, Flag
 from catherd.spec.guards import Guards
 from catherd.spec.limits import Limits
 from catherd.spec.models import DeclaredCache
+from catherd.spec.oversight import Example
 from catherd.spec.schema import Schema
 from catherd.spec.watch import DeclaredWatch
 
@@ -102,6 +103,7 @@ class Contract:
     input: Shape = ANY_OBJECT
     output: Shape = ANY_OBJECT
     checks: Checks = field(default_factory=list)
+    examples: Sequence[Example] = ()
     must_call: Annotated[Sequence[str], Listed] = ()
     tools: Annotated[Sequence[str], Listed] | None = None
     forbidden_tools: Annotated[Sequence[str], Listed] = ()

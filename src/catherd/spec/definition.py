@@ -8,12 +8,14 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from catherd.spec.access import Access
 from catherd.spec.agent import Agent
 from catherd.spec.contract import Contract
 from catherd.spec.errors import NotFoundError, UsageError, unknown
 from catherd.spec.grants import denies, grants
 from catherd.spec.guards import Guard
 from catherd.spec.limits import TeamLimits
+from catherd.spec.oversight import Channel
 from catherd.spec.schema import Schema
 from catherd.spec.settings import Source
 from catherd.spec.tool import Tool
@@ -45,6 +47,8 @@ class Definition:
     # Connections can hold secrets, so they are never stored: a run uses those of the process that works on it.
     models: Mapping[str, Any] = field(default_factory=dict)
     resources: Mapping[str, Any] = field(default_factory=dict)
+    notify: Mapping[str, Channel] = field(default_factory=dict)
+    access: Access = field(default_factory=Access)
     profile: str | None = None
     guards: Sequence[Guard] = ()  # not stored either, so that a new one holds for waiting runs too
 

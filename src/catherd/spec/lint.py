@@ -84,6 +84,9 @@ def _contract(team: Definition, contract: Contract, at: Where) -> Faults:
             yield Fault((*at, "must_call"), "a workflow calls no tools; put this on the contract of one of its steps")
         if recovery.retries or recovery.fallback:
             yield Fault((*at, "recovery"), "a workflow is not tried again; put this on the contracts of its steps")
+    for index, example in enumerate(contract.examples):
+        problems = contract.input.problems(example.input, "input") + contract.output.problems(example.output, "output")
+        yield from (Fault((*at, "examples", index), problem) for problem in problems)
     if recovery.default is not None:
         where = (*at, "recovery", "default")
         yield from (Fault(where, problem) for problem in contract.output.problems(recovery.default, "output"))

@@ -10,6 +10,7 @@ from typing import Any, get_args, get_type_hints
 from pydantic import ValidationError
 
 from catherd.spec import code
+from catherd.spec.access import Access
 from catherd.spec.agent import Agent
 from catherd.spec.definition import SECTIONS, Definition, adapter, keys
 from catherd.spec.document import Documents
@@ -17,13 +18,14 @@ from catherd.spec.errors import Fault, UsageError, Where, unknown
 from catherd.spec.guards import Guard, Guards
 from catherd.spec.limits import TeamLimits
 from catherd.spec.models import DeclaredModel
+from catherd.spec.oversight import Channel
 from catherd.spec.settings import DeclaredSource, Resource
 from catherd.spec.tool import Tool
 from catherd.spec.toolkinds import DeclaredTool, kind_of
 
 NAMED = ("agents", "contracts", "workflows")
-SWAPPED = ("models", "sources", "resources", "tools")
-KEYS = (*NAMED, *SWAPPED, "limits", "guards", "profiles")
+SWAPPED = ("models", "notify", "sources", "resources", "tools")
+KEYS = (*NAMED, *SWAPPED, "limits", "guards", "access", "profiles")
 _SUFFIXES = (".yaml", ".yml")
 _KINDS = {"string": "text", "dict": "a mapping", "dataclass": "a mapping", "list": "a list", "int": "a whole number"}
 
@@ -69,6 +71,8 @@ class Loader:
             models=self._each(sections, "models", lambda entry, where: self.build(DeclaredModel, entry, where))
             | dict(given.get("models", {})),
             limits=self.build(TeamLimits, sections["limits"], ("limits",)) or TeamLimits(),
+            notify=self._each(sections, "notify", lambda entry, where: self.build(Channel, entry, where)),
+            access=self.build(Access, sections["access"], ("access",)) or Access(),
             tools=self.tools,
             guards=guards or (),
             resources=resources | dict(given.get("resources", {})),
@@ -248,12 +252,19 @@ def file_schema() -> dict[str, Any]:
         "sources": section(DeclaredSource),
         "resources": section(Any),
         "tools": section(DeclaredTool),
+        "notify": section(Channel),
         "limits": (TeamLimits, {}),
     }
     named: dict[str, Any] = {name: section(SECTIONS[name]) for name in NAMED}
     profile = create_model("Profile", __config__=closed, **swapped)
     schema: dict[str, Any] = create_model(
-        "Team", __config__=closed, **named, **swapped, guards=(list[Guard], []), profiles=section(profile)
+        "Team",
+        __config__=closed,
+        **named,
+        **swapped,
+        guards=(list[Guard], []),
+        access=(Access, {}),
+        profiles=section(profile),
     ).model_json_schema()
     for name in NAMED:
         schema["$defs"][SECTIONS[name].__name__].pop("required")  # the name is the entry's key

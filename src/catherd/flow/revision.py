@@ -1,0 +1,188 @@
+"""Correcting a run that has ended: overriding its result, or editing a step and running what follows again.
+
+A revision is a new run. It inherits the ledger, and each task that need not run again finds its report waiting.
+"""
+
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Any, Literal
+
+import msgspec
+
+from catherd.bus import journal
+from catherd.bus.post import Post
+from catherd.flow import corrections, runs, saga
+from catherd.flow.children import UNDO
+from catherd.flow.dossier import journal_name
+from catherd.harness import ledger
+from catherd.harness.ledger import Entry
+from catherd.harness.messages import Decision, Report, RunMessage, TaskMessage, Usage
+from catherd.spec.contract import Contract
+from catherd.spec.definition import Definition
+from catherd.spec.errors import InputError, NotFoundError, UsageError, unknown
+from catherd.spec.limits import SIZE
+from catherd.spec.values import brief, digest, encode, plain
+from catherd.spec.workflow import Workflow
+
+Effects = Literal["keep", "redo"]
+
+
+class EffectsError(UsageError):
+    """Effects have followed from the step, and the person must say what becomes of them."""
+
+
+def override(post: Post, definition: Definition, request: RunMessage, made: Decision) -> runs.Result:
+    result = _ended(post)
+    made.value = _valid(definition.resolve(request.name)[0], made.value)
+    corrections.record(post, request.name, "override", result.output, made)
+    was = {"status": result.status, "output": result.output, "error": result.error}
+    post.append("", f"override:{digest(post.tx.now, made)}", "override", msgspec.structs.asdict(made) | {"was": was})
+    result.report = _given(result.report.agent if result.report else "", made)
+    result.status, result.output, result.basis, result.error = "succeeded", made.value, "person", None
+    post.tx.execute("UPDATE runs SET status = 'succeeded', result = ? WHERE id = ?", encode(result), post.run)
+    return result
+
+
+def revise(
+    post: Post, definition: Definition, request: RunMessage, step: str, made: Decision, effects: Effects | None
+) -> str:
+    """Start the revision of `post.run`, and give its id."""
+    tx = post.tx
+    _ended(post)
+    if request.rerun:
+        raise UsageError(f"run {post.run} is a fork, whose effects may be simulated; correct the run that it came from")
+    records = journal.of_run(tx, post.run)
+    tasks = {r.task: r.read(TaskMessage) for r in records if r.kind == "task" and UNDO not in r.task}
+    reports = {r.task: r.read(Report) for r in records if r.kind == "given"}
+    reports |= {journal_name(r): r.read(Report) for r in records if r.kind == "report"}
+    step = step if step in tasks else f"{request.name}/{step}"
+    steps = [name for name in tasks if _is_step(definition, tasks, name)]
+    if step not in steps:
+        raise NotFoundError(unknown("step", step.partition("/")[2], [name.partition("/")[2] for name in steps]))
+    made.value = _valid(definition.resolve(tasks[step].contract)[0], made.value)
+    entries = ledger.entries(tx, post.run)
+    # Work that failed, or whose effects were taken back, is done again. So is all that follows from it.
+    spoilt = {name for name in steps if name not in reports or reports[name].error}
+    spoilt |= {name for name in steps for entry in entries if entry.state == "undone" and _did(entry, name)}
+    spoilt = {name for name in spoilt if not _within(name, step) and not _within(step, name)}
+    again = spoilt | _following(definition, tasks, steps, {step, *spoilt})
+    again = {name for name in again if not _within(name, step) and not _within(step, name)}
+    standing = [e for e in entries if _stands(e) and any(_did(e, name) for name in again)]
+    if standing and effects != "redo":
+        again -= _kept(standing, effects, again, spoilt)
+        standing = []
+
+    revision = Post(post.bus, tx, runs.new_id())
+    # Above the edit, or above anything that runs again, a workflow must run to pass the change on.
+    for name, report in reports.items():
+        is_open = name in again or any(_within(other, name) for other in (step, *again))
+        if not is_open and not report.error and UNDO not in name and not _within(name, step):
+            revision.append(name, "given", "given", msgspec.structs.replace(report, usage=Usage(), seconds=0.0))
+    revision.append(step, "given", "given", _given(tasks[step].agent, made))
+    for entry in entries:
+        if _stands(entry) or entry.state == "alias":
+            _inherit(revision, definition, entry, entry in standing)
+    note = {"step": step, "by": made.by, "reason": made.reason, "effects": effects}
+    revision.append("", "revision", "revision", note | {"of": post.run})
+    post.append("", "revised", "revised", note | {"as": revision.run})
+    corrections.record(post, step, "revision", reports[step].output if step in reports else None, made)
+    [(definition_id,)] = tx.execute("SELECT definition FROM runs WHERE id = ?", post.run)
+    return runs.create(revision, definition_id, request, None)
+
+
+def _ended(post: Post) -> runs.Result:
+    result = runs.result(post.tx, post.run, brief=True)
+    if result.status in ("running", "waiting"):
+        raise UsageError(f"run {post.run} is still {result.status}; let it end, or cancel it, and then correct it")
+    # A second revision would know nothing of the effects of the first.
+    for (body,) in post.tx.execute(
+        "SELECT body FROM journal WHERE run = ? AND task = '' AND key = 'revised'", post.run
+    ):
+        raise UsageError(f"run {post.run} has been revised as {msgspec.json.decode(body)['as']}; correct that one")
+    return result
+
+
+def _valid(contract: Contract, output: Any) -> Any:
+    try:
+        output = plain(output, contract.limits.size or SIZE)
+    except ValueError as error:
+        raise InputError([f"output: {error}"]) from None
+    if problems := contract.output.problems(output, "output"):
+        raise InputError(problems)
+    return output
+
+
+def _given(agent: str, made: Decision) -> Report:
+    summary = f"{made.by} gave the output: {made.reason or brief(made.value)}"
+    return Report(status="succeeded", agent=agent, output=made.value, basis="person", summary=summary)
+
+
+def _within(task: str, top: str) -> bool:
+    return task == top or task.startswith(f"{top}/")
+
+
+def _did(entry: Entry, task: str) -> bool:
+    """An effect that two tasks count on belongs to their parent, and `step` still names the one that had it."""
+    return _within(entry.task, task) or _within(entry.step.partition("#")[0], task)
+
+
+def _stands(entry: Entry) -> bool:
+    return bool(saga.standing([entry])) or (entry.kind == "step" and entry.state == "done")
+
+
+def _step_name(task: str) -> str:
+    return task.rpartition("/")[2].partition("[")[0]
+
+
+def _is_step(definition: Definition, tasks: dict[str, TaskMessage], name: str) -> bool:
+    parent = name.rpartition("/")[0]
+    is_inside = parent in tasks and tasks[parent].agent in definition.workflows
+    return is_inside and ("/" not in parent or _is_step(definition, tasks, parent))
+
+
+def _following(definition: Definition, tasks: dict[str, TaskMessage], steps: list[str], changed: set[str]) -> set[str]:
+    """The steps that wait, directly or not, for one that changed or for a workflow around it."""
+    touched: dict[str, set[str]] = {}
+    for name in changed:
+        for child, parent in pairwise([name, *_above(name)]):
+            touched.setdefault(parent, set()).add(_step_name(child))
+    later = {parent: _after(definition.workflows[tasks[parent].agent], names) for parent, names in touched.items()}
+    tops = {name for name in steps if _step_name(name) in later.get(name.rpartition("/")[0], ())}
+    return {name for name in steps if name in tops or any(top in tops for top in _above(name))}
+
+
+def _above(name: str) -> Iterable[str]:
+    while name := name.rpartition("/")[0]:
+        yield name
+
+
+def _after(workflow: Workflow, names: set[str]) -> set[str]:
+    found: set[str] = set()
+    while more := {name for name, step in workflow.steps.items() if step.waits_for & (names | found)} - found:
+        found |= more
+    return found
+
+
+def _kept(standing: list[Entry], effects: Effects | None, again: set[str], spoilt: set[str]) -> set[str]:
+    """The steps that keep their reports because of their effects."""
+    said = "; ".join(f"{e.name}{f'({brief(e.args, 100)})' if e.args else ''} in {e.task}" for e in standing[:10])
+    if effects is None:
+        raise EffectsError(
+            f"what follows has already had effects: {said}. Choose `keep`, which leaves those steps as they are,"
+            " or `redo`, which undoes what can be undone and runs them again"
+        )
+    acted = {name for name in again if any(_did(entry, name) for entry in standing)}
+    if unfinished := acted & spoilt:
+        raise EffectsError(f"{min(unfinished)} has effects that stand and no result to keep ({said}); choose `redo`")
+    return {name for name in again if name in acted or any(top in acted for top in _above(name))}
+
+
+def _inherit(revision: Post, definition: Definition, entry: Entry, is_redone: bool) -> None:
+    tool = definition.tools.get(entry.name) if entry.kind == "tool" else None
+    can_undo = entry.kind == "step" or (tool is not None and tool.undo is not None)
+    copy = msgspec.structs.replace(entry, inherited=not (is_redone and can_undo))
+    if entry.state != "alias":
+        copy.step = f"{entry.step.partition('#')[0]}#earlier"  # so that a repeat is told that it was done before
+    if is_redone and entry.kind == "agent":
+        copy.key = digest(entry.key, revision.run)  # it stays on record, and the agent runs again on its new input
+    ledger.save(revision, copy)
