@@ -41,6 +41,7 @@ class Bus:
         self.database, self.dispatcher, self._handle = database, dispatcher, handle
         self.worker, self.lease = new_worker(), LEASE
         self.watched: dict[str, list[Watch]] = {}
+        self.tap: Callable[[str, Sequence[journal.Record]], None] | None = None  # hears what this process commits
         self.closing = False
         self._resident: dict[Address, tuple[Mailbox, asyncio.Task[None]]] = {}
         self._awake: Counter[str] = Counter()

@@ -152,6 +152,8 @@ class Mailbox:
         if self._unsaved:
             unsaved, self._unsaved = self._unsaved, []
             tx.execute_many(journal.APPEND, [(self.run, self.task, r.key, r.kind, tx.now, r.body) for r in unsaved])
+            if tap := self.bus.tap:
+                tx.after(lambda: tap(self.run, unsaved))
 
     def _hold(self, tx: Transaction, stale: bool) -> None:
         if stale:

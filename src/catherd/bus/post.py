@@ -22,7 +22,9 @@ class Post:
         self.bus, self.tx, self.run = bus, tx, run
 
     def append(self, task: str, key: str, kind: str, value: Any) -> None:
-        self.tx.execute(journal.APPEND, self.run, task, key, kind, self.tx.now, encode(value))
+        self.tx.execute(journal.APPEND, self.run, task, key, kind, self.tx.now, body := encode(value))
+        if tap := self.bus.tap:
+            self.tx.after(lambda: tap(self.run, [journal.Record(0, task, key, kind, self.tx.now, body)]))
 
     def open(self, task: str, queue: str, kind: str, value: Any) -> None:
         """Make a mailbox, with its first message. Where this process will handle it, it is born claimed."""
