@@ -86,7 +86,7 @@ async def test_the_time_of_a_workflow_is_that_of_its_longest_chain():
         return {}
 
     def team(chained):
-        steps = {f"s{n}": Step("nap", needs=[f"s{n - 1}"] * (chained and n > 0)) for n in range(8)}
+        steps = {f"s{n}": Step("nap", input={"n": n}, needs=[f"s{n - 1}"] * (chained and n > 0)) for n in range(8)}
         return Team(
             [Agent("a", run=nap, effect="read", handles=["nap"])],
             [Contract("nap")],

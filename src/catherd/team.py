@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import getpass
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -20,11 +19,13 @@ from catherd.flow.readiness import Readiness
 from catherd.flow.resources import Resources
 from catherd.flow.runs import Result, Summary
 from catherd.flow.stepping_in import SteppingIn
+from catherd.flow.together import Together
 from catherd.flow.working import DRAIN, SLOTS, working
 from catherd.harness.messages import Account, Decision, Review, RunMessage
 from catherd.insight.trace import Trace
 from catherd.models.catalog import Catalog
 from catherd.spec import agent
+from catherd.spec.advice import advice
 from catherd.spec.assemble import assemble
 from catherd.spec.contract import Contract
 from catherd.spec.definition import Definition
@@ -48,11 +49,12 @@ class RunOptions(TypedDict, total=False):
     user: str | None
     session: str | None
     model: str | None
+    labels: list[str] | None  # the only labels of the context that the run may use
     accounts: list[Account]  # further budgets, such as that of a server's key
     sources: Mapping[str, PathLike | list[PathLike]] | None
 
 
-class Team(SteppingIn):
+class Team(SteppingIn, Together):
     """Agents, contracts and workflows, with the store of their runs.
 
     Use it in `async with` to keep the store, the models and the resources open between calls.
@@ -102,10 +104,11 @@ class Team(SteppingIn):
         return team
 
     @classmethod
-    def check(cls, folder: PathLike = ".", *, profile: str | None = None) -> list[Fault]:
-        """Every fault of a team's files, those of its sources and its models' settings among them."""
+    def check(cls, folder: PathLike = ".", *, profile: str | None = None, advise: bool = False) -> list[Fault]:
+        """Every fault of a team's files, its sources and its settings. `advise` adds the design review's advice."""
         team, faults = cls._read(folder, profile, {}, None)
-        return faults(team.faults())
+        reviewed = [] if faults(()) else [each for each in advice(team.definition) if advise or not each.is_advice]
+        return faults([*team.faults(), *reviewed])
 
     def faults(self) -> Iterator[Fault]:
         """What would stop a run although the declarations are sound: a missing file, variable or price."""
@@ -143,7 +146,7 @@ class Team(SteppingIn):
         """Stop a run and undo its effects. A run that has ended stays as it is."""
         async with self.opened() as engine:
             run_id = await engine.database.read(lambda tx: runs.find(tx, run_id))
-            await engine.bus.post(run_id, lambda post: runs.cancel(post, by or _login()), sync=True)
+            await engine.bus.post(run_id, lambda post: runs.cancel(post, by or runs.login()), sync=True)
             return await (self._drive if wait else self._result)(engine, run_id)
 
     async def approve(
@@ -270,12 +273,13 @@ class Team(SteppingIn):
             return await engine.database.read(work)
 
     async def _request(self, name: str, input: Any, options: RunOptions) -> RunMessage:
+        value = valid_input(self.definition.resolve(name)[0], {} if input is None else input)
+        return await self._prepare(RunMessage(name=name, input=value, user=""), options)
+
+    async def _prepare(self, request: RunMessage, options: RunOptions) -> RunMessage:
         for option in options.keys() - RunOptions.__annotations__.keys():
             raise UsageError(unknown("option", option, RunOptions.__annotations__))
-        contract, _ = self.definition.resolve(name)
-        request = RunMessage(
-            name=name, input=valid_input(contract, {} if input is None else input), user=options.get("user") or _login()
-        )
+        request.user, request.labels = options.get("user") or runs.login(), options.get("labels")
         request.session, request.model = options.get("session"), options.get("model")
         request.accounts = options.get("accounts", [])
         for source, paths in (options.get("sources") or {}).items():
@@ -305,7 +309,7 @@ class Team(SteppingIn):
                 way = "settle it as having happened or not" if review.kind == "in_doubt" else "approve or reject it"
                 raise UsageError(f"review {review.id} is of the kind {review.kind}; {way}")
             value = decisions.valid_value(review, value) if yes else None
-            made = Decision(yes=yes, by=how.get("by") or _login(), value=value, reason=how.get("reason"))
+            made = Decision(yes=yes, by=how.get("by") or runs.login(), value=value, reason=how.get("reason"))
             if yes or review.kind == "in_doubt":
                 await engine.database.read(lambda tx: refuse_own(tx, self.definition.access, review.run_id, made.by))
             await engine.review_changes(review.run_id, accept=how.get("accept_changes", False))
@@ -334,10 +338,3 @@ class Agent(agent.Agent):
         handler = copy.copy(self)
         object.__setattr__(handler, "handles", [contract.name for contract in contracts])
         return Team([handler], contracts, **settings)
-
-
-def _login() -> str:
-    try:
-        return getpass.getuser()
-    except (OSError, KeyError):  # a container's user can have no name
-        return "unknown"

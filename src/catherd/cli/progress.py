@@ -43,7 +43,20 @@ async def carry_on(
         await work
         raise
     trace = Trace() if from_start else await team.trace(run_id)
-    result = await _follow(team, run_id, trace, work)
+    return await conclude(context, team, await _follow(team, run_id, trace, work), trace, wanted)
+
+
+async def conclude(
+    context: Context, team: Team, result: Result, trace: Trace | None = None, wanted: str = "succeeded"
+) -> int:
+    result = await ask_in_place(context, team, result, trace)
+    context.show(render.result_data(result), lambda: render.result(result))
+    return 0 if result.status == wanted else 3 if result.status == "waiting" else 1
+
+
+async def ask_in_place(context: Context, team: Team, result: Result, trace: Trace | None = None) -> Result:
+    """On a terminal, put a run's reviews to the person who is there."""
+    run_id = result.run_id
     while (
         result.status == "waiting"
         and result.reviews
@@ -55,12 +68,11 @@ async def carry_on(
             decide = await in_thread(lambda review=result.reviews[0]: _ask(team, review))  # type: ignore[misc]
             if decide is None:
                 break
-            result = await _follow(team, run_id, trace, decide())
+            result = await _follow(team, run_id, trace or await team.trace(run_id), decide())
         except UsageError as error:
             click.echo(render.safe(f"Error: {error}"), err=True)
             result = await team.resume(run_id)
-    context.show(render.result_data(result), lambda: render.result(result))
-    return 0 if result.status == wanted else 3 if result.status == "waiting" else 1
+    return result
 
 
 async def _follow(team: Team, run_id: str, trace: Trace, work: Awaitable[Result]) -> Result:

@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
+from catherd.bus.journal import Record
 from catherd.bus.post import Post
+from catherd.flow.registry import route
 from catherd.harness.budget import charge
 from catherd.harness.messages import Error, Report, Stop, TaskMessage
 from catherd.harness.task import Task
@@ -32,7 +34,6 @@ class Children:
     def __init__(self, task: Task) -> None:
         self._task, self._read = task, 0
         self.open: dict[str, float] = {}  # each with the parent's clock when it was sent
-        self._ended: set[str] = set()
 
     def id(self, name: str) -> str:
         return f"{self._task.id}/{name}" if self._task.id else name
@@ -47,62 +48,76 @@ class Children:
         agent: str | None,
         value: Any,
         *,
-        optional: bool = False,
         tainted: Iterable[str] | None = None,
+        **fields: Any,
     ) -> None:
-        """Start a task, once. Raises InputError. While undoing, a task is bound by no limit but its own."""
-        task = self._task
+        """Start a task, once, with any other `fields` of its message. Raises InputError.
+
+        It inherits this task's rights and limits, except that no limit stops an undo. With no agent, it is routed.
+        """
+        task, above = self._task, self._task.message
         if not self.was_sent(name):
             task.guard()
             declared, handler = task.run.definition.resolve(contract, agent)
+            fields = {
+                "tentative": above.tentative,
+                "tools": above.tools,
+                "sources": above.sources,
+                "ancestry": above.ancestry,
+            } | fields
+            value = valid_input(declared, value)
             message = TaskMessage(
-                contract=contract, version=declared.version, agent=handler.name, input=valid_input(declared, value)
+                contract=contract, version=declared.version, agent=handler.name, input=value, **fields
             )
-            message.optional, message.tentative = optional, task.message.tentative
-            message.tools, message.sources = task.message.tools, task.message.sources
             if not task.undoing:
                 message.tainted = sorted(task.tainted if tainted is None else tainted)
                 message.accounts, message.deadline, message.wait = task.accounts, task.deadline, task.wait_limit
                 message.seconds = None if task.time_limit is None else task.time_limit - task.clock
-            task.mailbox.write(SENT + name, "sent", None, lambda post: self._open(post, name, message))
+            is_routed = not agent and contract in task.run.definition.contracts and not declared.arbitration
+            task.mailbox.write(SENT + name, "sent", None, lambda post: self._open(post, name, message, is_routed))
         self.open[name] = task.clock
 
     async def next(self, *, firm: bool = False) -> tuple[str, Report]:
         """The next report, in the journal's order, which is the same on every replay."""
-        task, mail = self._task, self._task.mailbox.mail
+        mail = self._task.mailbox.mail
         while True:
             while self._read < len(mail):
                 record, self._read = mail[self._read], self._read + 1
                 if record.kind == "report" and (name := record.key.removeprefix(REPORT)) in self.open:
-                    report = record.read(Report)
-                    # Work is timed along the longest chain of steps, so waiting for a person never counts.
-                    task.catch_up(self.open.pop(name) + report.seconds)
-                    task.usage += report.usage
-                    task.tainted.update(report.tainted)
-                    self._ended.add(name)
-                    return name, report
-            await task.suspend(firm=firm)
+                    return name, self.receive(name, record)
+            await self._task.suspend(firm=firm)
 
-    def stop(self, reason: Stop) -> None:
-        """Tell all that is below to end. Their reports still come."""
-        task = self._task
+    def receive(self, name: str, record: Record) -> Report:
+        task, report = self._task, record.read(Report)
+        if name in self.open:
+            # Work is timed along the longest chain of steps, so waiting for a person never counts.
+            task.catch_up(self.open.pop(name) + report.seconds)
+        if name not in task.heard:
+            task.heard.add(name)
+            task.usage += report.usage
+            task.tainted.update(report.tainted)
+        return report
+
+    async def end(self, reason: Stop) -> list[tuple[str, Report]]:
+        """Stop all that is below, and give the reports that had not been heard. No child outlives its parent."""
+        task, self._read = self._task, 0
         # After a crash, more may have been sent than the replay has come to.
-        self._read = 0
-        for key in task.mailbox.records:
-            name = key.removeprefix(SENT)
-            if key.startswith(SENT) and not name.startswith(UNDO) and name not in self._ended:
-                self.open.setdefault(name, task.clock)
+        names = [key.removeprefix(SENT) for key in task.mailbox.records if key.startswith(SENT)]
+        self.open = {name: task.clock for name in names if not name.startswith(UNDO) and name not in task.heard}
         if self.open and "stopped" not in task.mailbox.records:
             task.mailbox.write("stopped", "stopped", reason, lambda post: stop(post, task.id, reason, skip=task.id))
+        return [await self.next(firm=True) for _ in range(len(self.open))]
 
-    def _open(self, post: Post, name: str, message: TaskMessage) -> None:
+    def _open(self, post: Post, name: str, message: TaskMessage, is_routed: bool) -> None:
         task = self._task
-        refusal = task.reason_to_end() or charge(post.tx, message.accounts, {"tasks": 1})
-        if refusal:
+        if refusal := task.reason_to_end() or charge(post.tx, message.accounts, {"tasks": 1}):
             error = Error(code=refusal.code, message=refusal.message, task=self.id(name), step="its start")
-            post.send(task.id, REPORT + name, "report", Report(status="failed", agent=message.agent, error=error))
-        else:
-            post.open(self.id(name), message.agent, "task", message)
+            return post.send(
+                task.id, REPORT + name, "report", Report(status="failed", agent=message.agent, error=error)
+            )
+        if is_routed:
+            route(post, task.run.definition, message)
+        return post.open(self.id(name), message.agent, "task", message)
 
 
 def stop(post: Post, top: str, reason: Stop, *, skip: str | None = None) -> None:

@@ -31,9 +31,9 @@ def valid_value(review: Review, value: Any) -> Any:
         value = plain(value, SIZE)
     except ValueError as error:
         raise InputError([f"{name}: {error}"]) from None
+    if value is None and review.kind != "in_doubt" and review.args is not None:
+        return None  # it is accepted as it was put
     if review.kind == "approval":
-        if value is None:
-            return None
         value = review.args | value if isinstance(value, dict) else value
     if review.schema is not None and (problems := Schema(review.schema).problems(value, name)):
         raise InputError(problems)

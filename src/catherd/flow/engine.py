@@ -10,11 +10,11 @@ from catherd.bus.bus import Bus
 from catherd.bus.dispatcher import Dispatcher
 from catherd.bus.mailbox import Mailbox
 from catherd.bus.post import Post
-from catherd.flow import runs
+from catherd.flow import lanes, runs
 from catherd.flow.delivery import deliver
 from catherd.flow.resources import Resources
 from catherd.flow.runs import Result
-from catherd.flow.tasks import handle_task, refuse_changed_code
+from catherd.flow.tasks import assigned, handle_task, refuse_changed_code
 from catherd.harness import notices
 from catherd.harness.breaker import Breakers
 from catherd.harness.messages import RunMessage, TaskMessage
@@ -54,7 +54,7 @@ class Engine:
         def work(post: Post) -> str:
             if is_new:
                 post.tx.execute(_KEEP, definition.id, encode(definition.stored))
-            return runs.create(post, definition.id, request, key)
+            return runs.create(post, definition, request, key)
 
         run_id = await self.bus.post(run_id, work, sync=sync)
         self._definitions[definition.id] = definition, frozenset()
@@ -70,10 +70,25 @@ class Engine:
                     raise watch.error
                 if not bus.is_working_on(run_id):
                     result = await self.database.read(lambda tx: runs.result(tx, run_id, brief=True))
-                    if result.status != "running":
+                    if result.status != "running" and (result.reviews or not await self._help_ahead(result)):
                         return result
                     await bus.pick_up(run_id)
                 await watch.quiet.wait()
+
+    async def _help_ahead(self, result: Result) -> bool:
+        """Whether a run waits only for its turn behind runs that can be worked on, which this process then does."""
+        if result.status != "waiting":
+            return False
+
+        def look(tx: Transaction) -> dict[str, str]:
+            ahead = {*lanes.ahead_of(tx, result.run_id), result.run_id}
+            return {run_id: runs.result(tx, run_id, brief=True).status for run_id in ahead}
+
+        # Its turn can have come since it was last looked at.
+        moving = [run_id for run_id, status in (await self.database.read(look)).items() if status != "waiting"]
+        for run_id in set(moving) - self.bus.watched.keys():
+            self.bus.spawn(self.drive(run_id))
+        return bool(moving)
 
     async def load(self, run_id: str) -> Run:
         if (run := self._runs.get(run_id)) is None:
@@ -109,7 +124,7 @@ class Engine:
             sql = "SELECT body FROM mailboxes JOIN journal USING (run, task) WHERE run = ? AND key = 'task'"
             for (body,) in await self.database.read(lambda tx: tx.execute(sql, run_id)):
                 message = msgspec.json.decode(body, type=TaskMessage)
-                refuse_changed_code(run, *run.definition.resolve(message.contract, message.agent))
+                refuse_changed_code(run, *assigned(run, message))
 
     def accept_changes(self, post: Post) -> None:
         [(definition_id,)] = post.tx.execute("SELECT definition FROM runs WHERE id = ?", post.run)

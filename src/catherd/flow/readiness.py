@@ -23,11 +23,14 @@ class Readiness:
 
     async def require(self, request: RunMessage) -> None:
         """Refuse a run that is sure to fail, before it has cost anything. Raises UsageError."""
-        if (key := (request.name, request.model)) not in self._needs:
-            self._require_models(*key)
-            self._require_tools(agent for _, agent in self._team.reachable(request.name))
-            self._needs[key] = self._sources_of(request.name)
-        if names := self._needs[key] | request.sources.keys():
+        names = set(request.sources)
+        for name in [each.name for each in self._team.subscribers(request.name)] if request.event else [request.name]:
+            if (key := (name, request.model)) not in self._needs:
+                self._require_models(*key)
+                self._require_tools(agent for _, agent in self._team.reachable(name))
+                self._needs[key] = self._sources_of(name)
+            names |= self._needs[key]
+        if names:
             sources = self._shelf.open(self._team.sources, request.sources)
             await in_thread(lambda: [sources[name].table_or_none for name in sorted(names)])
 

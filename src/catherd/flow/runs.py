@@ -1,5 +1,6 @@
 """A run: its row, its result, and the handler of its own mailbox."""
 
+import getpass
 import os
 import time
 from typing import Any, Literal
@@ -8,10 +9,11 @@ import msgspec
 
 from catherd.bus.mailbox import Mailbox
 from catherd.bus.post import Post
-from catherd.flow import saga
-from catherd.flow.children import Children, stop
+from catherd.flow import lanes, saga
+from catherd.flow.children import stop
+from catherd.flow.deliveries import Deliveries, first_slots
 from catherd.flow.tasks import limit
-from catherd.harness import ledger
+from catherd.harness import entries, ledger
 from catherd.harness.messages import (
     Account,
     Basis,
@@ -24,7 +26,7 @@ from catherd.harness.messages import (
     TaskMessage,
     Usage,
 )
-from catherd.harness.task import Run, Task
+from catherd.harness.task import Passed, Run, Task
 from catherd.spec.definition import Definition
 from catherd.spec.errors import Failure, NotFoundError, UsageError
 from catherd.spec.limits import RUN_DEFAULTS
@@ -33,9 +35,8 @@ from catherd.store.database import Transaction
 
 Status = Literal["running", "waiting", "succeeded", "failed", "cancelled"]
 QUEUE = ""
-# Waiting is not stored: it is what a run does when it has a question open and nothing else to do.
+# Waiting is not stored: it is what a run does when only a person or an event can move it on.
 STATUS = """CASE WHEN status = 'running'
-    AND EXISTS (SELECT 1 FROM reviews WHERE run = runs.id AND reviews.status = 'open')
     AND NOT EXISTS (SELECT 1 FROM mailboxes WHERE run = runs.id AND (busy = 1 OR due <= ?))
     THEN 'waiting' ELSE status END"""
 
@@ -69,6 +70,14 @@ def new_id() -> str:
     return f"{int(time.time() * 1000):011x}{os.urandom(5).hex()[:9]}"
 
 
+def login() -> str:
+    """The user of a run that names none."""
+    try:
+        return getpass.getuser()
+    except (OSError, KeyError):  # a container's user can have no name
+        return "unknown"
+
+
 def fingerprint(request: RunMessage) -> str:
     return digest(request.name, request.input, request.sources, request.session)
 
@@ -86,15 +95,12 @@ def accounts(definition: Definition, run_id: str, request: RunMessage) -> list[A
             Account(id=key, label=f"session {request.session}", caps=limits.session.caps, per=limits.session.per)
         )
     # The defaults are a net for runs that set no limit, and give way to any that is set.
-    contract, handler = definition.resolve(request.name)
-    defaults = {
-        name: max(cap, contract.limits.caps.get(name, 0), handler.limits.caps.get(name, 0))
-        for name, cap in RUN_DEFAULTS.items()
-    }
+    own = [] if request.event else [each.limits.caps for each in definition.resolve(request.name)]
+    defaults = {name: max([cap, *(caps.get(name, 0) for caps in own)]) for name, cap in RUN_DEFAULTS.items()}
     return [*request.accounts, *found, Account(id=f"{run_id}/", label="the run", caps=defaults | limits.run.caps)]
 
 
-def create(post: Post, definition: str, request: RunMessage, key: str | None) -> str:
+def create(post: Post, definition: Definition, request: RunMessage, key: str | None) -> str:
     """Start a run and give its id, or give the id of the one that this user has already started under `key`."""
     tx, mark = post.tx, fingerprint(request)
     if key is not None:
@@ -105,8 +111,9 @@ def create(post: Post, definition: str, request: RunMessage, key: str | None) ->
             if earlier != mark:
                 raise UsageError(f"the key '{key}' belongs to run {run_id}, which was asked for something else")
             return str(run_id)
-    row = post.run, request.name, request.user, request.session, key, mark, definition, tx.now
+    row = post.run, request.name, request.user, request.session, key, mark, definition.id, tx.now
     tx.execute("INSERT INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, 'running', ?, NULL, NULL)", *row)
+    lanes.join(post, first_slots(definition, request))
     post.open("", QUEUE, "run", request)
     return post.run
 
@@ -127,16 +134,18 @@ async def handle_run(run: Run, mailbox: Mailbox) -> None:
     task = Task(run, mailbox, message)
     limit(task, mailbox.records["run"].at, run.definition.limits.run)
     task.move("working")
-    children, result = Children(task), Result(run_id=run.id, status="succeeded")
-    if "revision" in mailbox.records and not children.was_sent(request.name):
+    deliveries, result = Deliveries(task), Result(run_id=run.id, status="succeeded")
+    if "revision" in mailbox.records and not deliveries.children.was_sent(request.name):
         await saga.undo(task)  # the effects that a reviewer chose to redo
         task.undoing = False
     try:
-        children.send(request.name, request.name, None, request.input)
-        _, report = await children.next(firm=True)
-        result.output, result.basis, result.error, result.report = report.output, report.basis, report.error, report
+        await deliveries.run()
+        result.output, result.basis = deliveries.outcome()
     except Failure as failure:
-        result.error = Error(code=failure.code, message=failure.message)
+        result.error = (
+            failure.error if isinstance(failure, Passed) else Error(code=failure.code, message=failure.message)
+        )
+    result.report = deliveries.reports.get(request.name)
     if cancelled := mailbox.get("stop", Stop):
         result.error = Error(
             code=cancelled.code, message=cancelled.message, task=result.error.task if result.error else ""
@@ -146,6 +155,7 @@ async def handle_run(run: Run, mailbox: Mailbox) -> None:
         if "undoing" not in mailbox.records:
             mailbox.write("undoing", "undoing", None)
         await saga.undo(task)
+    await deliveries.finish()
     task.move("reporting")
 
     def finish(post: Post) -> None:
@@ -160,6 +170,7 @@ async def handle_run(run: Run, mailbox: Mailbox) -> None:
             run.id,
         )
         tx.execute("UPDATE reviews SET status = 'void' WHERE run = ? AND status = 'open'", run.id)
+        entries.clear_run(tx, run.id)
         tx.execute("DELETE FROM counters WHERE account >= ? AND account < ?", f"{run.id}/", f"{run.id}0")
 
     await mailbox.close(finish, sync=True)

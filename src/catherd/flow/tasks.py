@@ -1,22 +1,35 @@
 """The handler of a task's mailbox: do the work, recover if the contract says how, and report to the parent."""
 
 import logging
+from functools import partial
+
+import msgspec
 
 from catherd.bus.mailbox import Mailbox
 from catherd.bus.post import Post
 from catherd.flow import saga
-from catherd.flow.children import REPORT
+from catherd.flow.acceptance import accept
+from catherd.flow.arbitration import arbitrate
+from catherd.flow.children import REPORT, Children
+from catherd.flow.events import announce, wait_for_event
+from catherd.flow.powers import own_tools
+from catherd.flow.registry import note_health
+from catherd.flow.sharing import follow, share
 from catherd.flow.workflow import Flow
 from catherd.harness.alerts import Pace
-from catherd.harness.attempts import attempts
-from catherd.harness.messages import Account, Basis, Error, Evidence, Report, TaskMessage, Value, Verdict
+from catherd.harness.attempts import UNWELL, attempts
+from catherd.harness.briefing import is_chat, keep_chat
+from catherd.harness.memory import keep
+from catherd.harness.messages import Account, Basis, Error, Evidence, Report, Stop, TaskMessage, Value, Verdict
 from catherd.harness.reviews import decision, raise_review, void_reviews
-from catherd.harness.task import Passed, Run, Stopped, Task
+from catherd.harness.task import Escalated, Passed, Run, Stopped, Task
 from catherd.harness.verify import Answer, rejection, verify
 from catherd.spec.agent import Agent
 from catherd.spec.contract import Contract
 from catherd.spec.errors import CatherdError, Failure, UsageError, describe
 from catherd.spec.limits import TIME, Limits, tightest
+from catherd.spec.roles import WAIT
+from catherd.spec.together import PARENT
 from catherd.spec.values import brief
 from catherd.spec.workflow import Workflow
 
@@ -34,22 +47,16 @@ class Failed(Value):
 async def handle_task(run: Run, mailbox: Mailbox) -> None:
     first = mailbox.records["task"]
     task = Task(run, mailbox, first.read(TaskMessage))
-    contract, handler = run.definition.resolve(task.message.contract, task.message.agent)
+    contract, handler = assigned(run, task.message)
     if "stop" not in mailbox.records:
         refuse_changed_code(run, contract, handler)
-    if isinstance(handler, Workflow):
-        limit(task, first.at, contract.limits, handler.limits)
-        # A workflow's limits hold for all its steps together.
-        shared = [each.caps for each in (contract.limits, handler.limits) if each.caps]
-        task.accounts += [
-            Account(id=f"{run.id}/{task.id}#{at}", label=task.id, caps=caps) for at, caps in enumerate(shared)
-        ]
-    else:
-        limit(task, first.at, contract.limits, handler.limits, time=TIME)
+    _prepare(task, first.at, contract, handler)
     if contract.untrusted_input:
         task.tainted.add(f"the input of {contract.name}")
     task.move("working")
-    outcome = mailbox.get("given", Report) or mailbox.get("failed", Failed) or await _work(task, contract, handler)
+    outcome = (
+        mailbox.get("given", Report) or mailbox.get("failed", Failed) or await _work(task, first.at, contract, handler)
+    )
     report = await _recover(task, contract, outcome) if isinstance(outcome, Failed) else outcome
     task.move("reporting")
     parent, _, name = task.id.rpartition("/")
@@ -57,10 +64,56 @@ async def handle_task(run: Run, mailbox: Mailbox) -> None:
     def finish(post: Post) -> None:
         if report.basis != "verified":
             void_reviews(post, task.id)
+        _leave_behind(post, task, report)
         post.send(parent, REPORT + name, "report", report)
 
     await mailbox.close(finish)
     task.move("failed" if report.error else "closed")
+
+
+def assigned(run: Run, message: TaskMessage) -> tuple[Contract, Agent | Workflow]:
+    if message.remote:
+        return run.definition.resolve(message.contract)[0], Agent(message.agent, **message.remote)
+    return run.definition.resolve(message.contract, message.agent)
+
+
+def _prepare(task: Task, began: float, contract: Contract, handler: Agent | Workflow) -> None:
+    is_agent = isinstance(handler, Agent)
+    limit(task, began, contract.limits, handler.limits, time=TIME if is_agent else None)
+    if (
+        isinstance(handler, Workflow)
+        or handler.delegates
+        or contract.accept.by != PARENT
+        or _is_contest(task, contract)
+    ):
+        # Its limits hold for it and the tasks under it together.
+        shared = enumerate(each.caps for each in (contract.limits, handler.limits) if each.caps)
+        task.accounts += [Account(id=f"{task.run.id}/{task.id}#{at}", label=task.id, caps=caps) for at, caps in shared]
+    task.own_tools, task.accept = own_tools, partial(accept, task, contract)
+    # A call that is replayed does not come to these again.
+    for record in task.mailbox.mail:
+        if record.kind == "tainted":
+            task.tainted.update(record.value)
+        elif record.kind == "report" and is_agent:
+            Children(task).receive(record.key.removeprefix(REPORT), record)
+
+
+def _is_contest(task: Task, contract: Contract) -> bool:
+    return contract.arbitration is not None and not task.message.rival
+
+
+def _leave_behind(post: Post, task: Task, report: Report) -> None:
+    """What a task leaves for others, in the transaction that closes it."""
+    share(post, task, report)
+    if not task.run.request.rerun:
+        if not report.error or (report.error.code in UNWELL and report.error.task == task.id):
+            note_health(
+                post.tx, task.message.agent, is_well=task.agent == task.message.agent and report.basis == "verified"
+            )
+        if report.basis == "verified" and (agent := task.run.definition.agents.get(task.agent)):
+            keep(post, task, agent)
+        if not report.error and is_chat(task):
+            keep_chat(post, task, report.output)
 
 
 def refuse_changed_code(run: Run, contract: Contract, handler: Agent | Workflow) -> None:
@@ -85,16 +138,24 @@ def limit(task: Task, began: float, *limits: Limits, time: float | None = None) 
     task.wait_limit = tightest(task.wait_limit, *(each.wait for each in limits))
 
 
-async def _work(task: Task, contract: Contract, handler: Agent | Workflow) -> Report | Failed:
+async def _work(task: Task, began: float, contract: Contract, handler: Agent | Workflow) -> Report | Failed:
     try:
-        if isinstance(handler, Agent):
+        if contract.name == WAIT:
+            return _succeeded(task, await wait_for_event(task, began))
+        if isinstance(handler, Workflow):
+            flow = Flow(task, handler)
+            verdict = await verify(task, contract, "verdict", Answer(await flow.run()))
+            verdict.basis = verdict.basis if flow.basis == "verified" else flow.basis
+        elif contract.arbitration and _is_contest(task, contract):
+            await accept(task, contract, "verdict", verdict := await arbitrate(task, contract, contract.arbitration))
+        elif report := await follow(task, contract, handler):
+            return report
+        else:
             with Pace(task):
-                return _succeeded(task, await attempts(task, contract, handler), "verified")
-        flow = Flow(task, handler)
-        verdict = await verify(task, contract, "verdict", Answer(await flow.run()))
+                verdict = await attempts(task, contract, handler)
         if verdict.failed:
             raise rejection(verdict)
-        return _succeeded(task, verdict, flow.basis)
+        return _succeeded(task, verdict)
     except Failure as raised:
         failure = raised
     except CatherdError:
@@ -102,7 +163,9 @@ async def _work(task: Task, contract: Contract, handler: Agent | Workflow) -> Re
     except Exception as error:
         log.exception("task %s of run %s", task.id, task.run.id)
         failure = Failure("internal", describe(error))
-    failed = Failed(report=_failed(task, failure), is_final=isinstance(failure, Stopped))
+    await Children(task).end(Stop(code="cancelled", message=f"stopped, because {task.id} failed: {failure.code}"))
+    is_final = isinstance(failure, Stopped) and not isinstance(failure, Escalated)
+    failed = Failed(report=_failed(task, failure), is_final=is_final or task.message.rival)
     task.mailbox.write("failed", "failed", failed)
     return failed
 
@@ -110,7 +173,7 @@ async def _work(task: Task, contract: Contract, handler: Agent | Workflow) -> Re
 async def _recover(task: Task, contract: Contract, failed: Failed) -> Report:
     report, recovery, error = failed.report, contract.recovery, failed.report.error or Error(code="", message="")
     task.time_limit = None  # it may be what failed, and nothing below is work
-    if recovery.escalate and not failed.is_final:
+    if (recovery.escalate or error.code == "escalated") and not failed.is_final:
         question = (
             f"Task {task.id} failed ({error.code}): {brief(error.message, 2000)}. Give its output, or let it fail."
         )
@@ -129,10 +192,7 @@ async def _recover(task: Task, contract: Contract, failed: Failed) -> Report:
     if is_default or (task.message.optional and not failed.is_final):
         await saga.undo(task)
     if is_default:
-        if "degraded" not in task.mailbox.records:
-            task.mailbox.write(
-                "degraded", "event", {"topic": "catherd.degraded", "payload": {"task": task.id, "error": error}}
-            )
+        announce(task, "degraded", {"task": task.id, "contract": contract.name, "error": msgspec.to_builtins(error)})
         return _replaced(
             report, recovery.default, "degraded", f"The default answer, after {error.code}: {brief(error.message)}"
         )
@@ -154,8 +214,8 @@ def _report(task: Task) -> Report:
     )
 
 
-def _succeeded(task: Task, verdict: Verdict, basis: Basis) -> Report:
-    report = _replaced(_report(task), verdict.output, basis, verdict.summary or brief(verdict.output))
+def _succeeded(task: Task, verdict: Verdict) -> Report:
+    report = _replaced(_report(task), verdict.output, verdict.basis, verdict.summary or brief(verdict.output))
     report.confidence = verdict.confidence
     return report
 

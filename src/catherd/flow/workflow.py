@@ -13,7 +13,8 @@ from catherd.harness.task import Passed, Task
 from catherd.spec.errors import Failure, InputError
 from catherd.spec.expression import ExpressionError, expression, fill
 from catherd.spec.limits import SIZE
-from catherd.spec.values import digest, plain
+from catherd.spec.roles import WAIT
+from catherd.spec.values import as_text, digest, plain
 from catherd.spec.workflow import STEP, Step, Workflow
 
 MAX_ITEMS = 100_000
@@ -48,11 +49,8 @@ class Flow:
             while self._send_waiting():
                 self._receive(*await self.children.next())
         except Failure as failure:
-            self.children.stop(
-                Stop(code="cancelled", message=f"stopped, because {self.task.id} failed: {failure.code}")
-            )
-            while self.children.open:
-                name, report = await self.children.next(firm=True)
+            reason = Stop(code="cancelled", message=f"stopped, because {self.task.id} failed: {failure.code}")
+            for name, report in await self.children.end(reason):
                 if report.status == "succeeded":
                     self._enter_compensation(name, report)
             raise
@@ -92,7 +90,12 @@ class Flow:
                 with self._evaluating(f"step {child}"):
                     value = None if self.children.was_sent(child) else self._input(step, progress.items[index], index)
                     self.children.send(
-                        child, step.contract, step.agent, value, optional=step.optional, tainted=progress.tainted
+                        child,
+                        step.contract or WAIT,
+                        step.agent,
+                        value,
+                        optional=step.optional,
+                        tainted=progress.tainted,
                     )
                 progress.running += 1
         return bool(self.children.open)
@@ -101,6 +104,9 @@ class Flow:
         return self.variables | {"item": item, "index": index} if step.for_each else self.variables
 
     def _input(self, step: Step, item: Any, index: int) -> Any:
+        if wait := step.wait:
+            key = fill(wait.key, self._scope(step, item, index))
+            return {"topic": wait.topic, "timeout": wait.timeout, "key": None if key is None else as_text(key)}
         if step.input is None:
             return item if step.for_each else {}
         return fill(step.input, self._scope(step, item, index))

@@ -5,7 +5,7 @@ import copy
 import inspect
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, NoReturn
 
 from catherd.bus.mailbox import Fenced
@@ -13,7 +13,10 @@ from catherd.harness import effects, taint
 from catherd.harness.gate import Gate
 from catherd.harness.loop import declined
 from catherd.harness.messages import Call, Verdict
+from catherd.harness.remote import ask_remote
+from catherd.harness.task import Escalated
 from catherd.harness.verify import Answer, rejection, verify
+from catherd.spec.agent import delegate_tool
 from catherd.spec.errors import Failure, NotDone, StoreError
 from catherd.spec.limits import SIZE
 from catherd.spec.threads import invoke, is_async
@@ -49,19 +52,49 @@ class AgentTask:
         self._counts: Counter[str] = Counter()
         self._flying: set[asyncio.Task[list[Call]]] = set()
         self._ended = False
+        # The effects that an earlier life of this body asked for, and this one has not come to yet.
+        self._expected: dict[str, set[str]] = {}
+        for record in task.mailbox.mail:
+            if record.kind == "intent" and record.key.startswith(f"{attempt}."):
+                self._expected.setdefault(record.value, set()).add(record.key)
 
     def call(self, tool: Any, args: Mapping[str, Any] | None = None, /, **keywords: Any) -> Any:
         """Call a granted tool and give its result, or raise CallError. Await it in an async agent."""
-        work = self._call(getattr(tool, "name", tool), {**(args or {}), **keywords})
-        return (
-            work
-            if threading.get_ident() == self._thread
-            else asyncio.run_coroutine_threadsafe(work, self._loop).result()
-        )
+        return self._bridge(self._call(getattr(tool, "name", tool), {**(args or {}), **keywords}))
+
+    def emit(self, topic: str, payload: Any = None, *, key: str | int | None = None, id: str | None = None) -> Any:
+        """Emit an event. Those with one `key` reach each subscriber in order, and those with one `id` are one."""
+        given = {"topic": topic, "payload": {} if payload is None else payload, "key": key, "id": id}
+        return self.call("emit", {name: value for name, value in given.items() if value is not None})
+
+    def delegate(self, contract: str, input: Any = None, *, sources: Sequence[str] | None = None) -> Any:
+        """Give a task out, and give its output. Several that are awaited together run in parallel."""
+
+        async def work() -> Any:
+            attached = {} if sources is None else {"sources": list(sources)}
+            done = await self._call(delegate_tool(contract), {"input": {} if input is None else input, **attached})
+            return (await self._call("read_report", {"task": done["task"]}))["output"]
+
+        return self._bridge(work())
+
+    def escalate(self, reason: str) -> NoReturn:
+        """Hand the task over to a person."""
+        raise _Declined(Failure("escalated", reason))
 
     def decline(self, reason: str, missing: Sequence[str] = ()) -> NoReturn:
         """Give the task up, having changed nothing except through `call`."""
         raise _Declined(declined(reason, list(missing)))
+
+    def _bridge(self, work: Coroutine[Any, Any, Any]) -> Any:
+        """An async agent awaits the work, and a sync one, on its own thread, blocks on it."""
+        if threading.get_ident() == self._thread:
+            return work
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    async def _ask_remote(self) -> Answer:
+        if isinstance(answer := await ask_remote(self._gate, self.idempotency_key), Failure):
+            raise _Declined(answer)
+        return answer
 
     async def _call(self, name: str, args: dict[str, Any]) -> Any:
         task = self._gate.task
@@ -88,14 +121,13 @@ class AgentTask:
     def _refuse_divergence(self, key: str, name: str) -> None:
         """An agent that is replayed with other arguments, such as a new random id, would have the effect again."""
         mailbox, tool = self._gate.task.mailbox, self._gate.tools.get(name)
-        if tool is None or tool.effect == "read" or f"{key}.intent" in mailbox.records:
-            return
-        for record in mailbox.mail:
-            if record.kind == "intent" and record.key.startswith(f"{self._attempt}.") and record.value == name:
-                _, mark, number, _ = record.key.rsplit(".", 3)
-                if self._counts[mark] < int(number):
-                    raise Failure("diverged", f"on replay the agent called {name} with other arguments than before")
-        mailbox.write(f"{key}.intent", "intent", name)
+        if tool is None or tool.effect == "read":
+            return None
+        if f"{key}.intent" in mailbox.records:
+            return self._expected.get(name, set()).discard(f"{key}.intent")
+        if self._expected.get(name):
+            raise Failure("diverged", f"on replay the agent called {name} with other arguments than before")
+        return mailbox.write(f"{key}.intent", "intent", name)
 
     def _landed(self, flight: "asyncio.Task[list[Call]]") -> None:
         if flight.cancelled() or not flight.exception():
@@ -112,17 +144,22 @@ class AgentTask:
                 flight.result()
 
 
+async def entry_point(body: Any) -> Callable[..., Any]:
+    """What to call with the task. A class is made anew each time."""
+    made = await invoke(body) if inspect.isclass(body) else body
+    return getattr(made, "run", made) if made is not body else body  # type: ignore[no-any-return]
+
+
 async def run_code(gate: Gate, attempt: str) -> Verdict:
     task, agent = gate.task, gate.agent
     body: Any = agent.body
-    entry_point = getattr(body, "run", None) or body.__call__ if inspect.isclass(body) else body
+    method = getattr(body, "run", None) or body.__call__ if inspect.isclass(body) else body
     handles: list[AgentTask] = []
 
     async def act(idempotency_key: str) -> dict[str, Any]:
         handles.append(handle := AgentTask(gate, attempt, idempotency_key))
         try:
-            function = body if entry_point is body else getattr(await invoke(body), entry_point.__name__)
-            answer = await invoke(function, handle)
+            answer = await invoke(await entry_point(body), handle)
             answer = answer if isinstance(answer, Answer) else Answer(answer)
         except _Declined as refusal:
             return {"failure": (refusal.failure.code, refusal.failure.message)}
@@ -136,9 +173,10 @@ async def run_code(gate: Gate, attempt: str) -> Verdict:
 
     task.step = f"the code of {agent.name}"
     key = f"{attempt}.verdict"
-    if (verdict := task.mailbox.get(key, Verdict)) is None:
+    ended: dict[str, Any] = {"output": None}
+    if key not in task.mailbox.records:
         try:
-            ended = await _run_body(gate, attempt, act, is_async(entry_point))
+            ended = await _run_body(gate, attempt, act, is_async(method))
         except BaseException as error:
             for handle in handles:
                 await handle._end(wait=isinstance(error, Failure))
@@ -146,11 +184,9 @@ async def run_code(gate: Gate, attempt: str) -> Verdict:
         for handle in handles:
             await handle._end(wait=True)
     _recall(gate, attempt)
-    if verdict is None:
-        if "failure" in ended:
-            raise Failure(*ended["failure"])
-        verdict = await verify(task, gate.contract, key, Answer(**ended))
-    task.checks = verdict.checks
+    if "failure" in ended:
+        raise (Escalated if ended["failure"][0] == "escalated" else Failure)(*ended["failure"])
+    verdict = await verify(task, gate.contract, key, Answer(**ended))
     if verdict.failed:
         raise rejection(verdict)
     return verdict

@@ -61,6 +61,21 @@ def move(post: Post, by: str, entry: Entry, state: State) -> None:
     save(post, entry, to_end=state == "started" or (entry.kind == "step" and state == "done"))
     key = f"effect:{entry.key}:{entry.tries}:{state}"
     note = {"effect": entry.key, "kind": entry.kind, "name": entry.name, "state": state, "error": entry.error}
+    world_changed(post)
     post.append(by, key, "effect", note)
     for task in waiting:
         post.send(task, key, "wake", None)
+
+
+def changes(post: Post) -> float:
+    """Goes up whenever the world may have changed, so that no read from before is taken for a fresh one."""
+    rows = post.tx.execute("SELECT used FROM counters WHERE account = ? AND name = 'changes'", f"{post.run}/")
+    return float(rows[0][0]) if rows else 0.0
+
+
+def world_changed(post: Post) -> None:
+    post.tx.execute(
+        "INSERT INTO counters VALUES (?, 'changes', 1, 0)"
+        " ON CONFLICT (account, name) DO UPDATE SET used = counters.used + 1",
+        f"{post.run}/",
+    )

@@ -7,6 +7,7 @@ from itertools import count
 
 from catherd.harness import prompt
 from catherd.harness.asking import Asker
+from catherd.harness.compaction import WINDOW, compacted
 from catherd.harness.gate import Gate
 from catherd.harness.messages import Verdict
 from catherd.harness.moves import moves
@@ -16,7 +17,6 @@ from catherd.models.base import Model, Prompt, Reply, ToolCall, ToolResult
 from catherd.spec.errors import Failure
 from catherd.spec.limits import REPAIRS
 from catherd.spec.schema import Json
-from catherd.spec.threads import in_thread
 from catherd.spec.values import brief, digest
 
 PATIENCE = 3  # turns in a row that may bring nothing new
@@ -33,21 +33,20 @@ class Loop:
         self.gate, self.task, self.asker, self.attempt = gate, gate.task, Asker(gate, model), attempt
         repairs = gate.contract.limits.repairs
         self.repairs = REPAIRS if repairs is None else repairs
-        self.width = min(prompt.EXCERPT, (getattr(model, "window", None) or 10**9) // 2)
+        self.window = getattr(model, "window", None) or WINDOW
+        self.width = min(prompt.EXCERPT, self.window // 2)
         self.rejected: Verdict | None = None
         self.idle, self.was_cut = 0, False
         self.seen: set[str] = set()
 
     async def run(self) -> Verdict:
         gate, task, output = self.gate, self.task, self.gate.contract.output
-        self.talk = talk = (
-            await task.attend(in_thread(lambda: prompt.opening(gate))) if gate.sources else prompt.opening(gate)
-        )
-        if (key := f"{self.attempt}.prompt") not in task.mailbox.records:
-            task.mailbox.write(key, "prompt", {"system": talk.system, "task": talk.turns[0].text})
+        self.talk = await prompt.opening(gate, self.attempt)
+        opening = self.talk.turns[-1]
         for turn in count(1):
             key = f"{self.attempt}.{turn}"
-            talk.turns.append(reply := await self.asker.ask(key, talk, self._moves))
+            self.talk = await compacted(task, self.asker, key, self.talk, opening, self.window)
+            self.talk.turns.append(reply := await self.asker.ask(key, self.talk, self._moves))
             ending = reply.calls[0] if len(reply.calls) == 1 and reply.calls[0].name in (ANSWER, DECLINE) else None
             if reply.cut:
                 self._correct(

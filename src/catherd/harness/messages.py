@@ -51,6 +51,45 @@ class Account(Value):
     per: float | None = None
 
 
+class Hop(Value):
+    """A task among the causes of another. `via` is the topic or the delegation that started it."""
+
+    task: str
+    contract: str
+    mark: str  # of its input
+    agent: str | None = None
+    via: str | None = None
+
+
+class Message(Value):
+    """The one envelope: of an event, of a task for a remote agent, of a dead letter."""
+
+    id: str
+    kind: Literal["task", "report", "event", "arbitration"]
+    payload: Any = None
+    contract: str | None = None
+    version: str | None = None
+    sender: str = ""
+    receiver: str | None = None
+    topic: str | None = None
+    key: str | None = None  # orders and correlates events
+    run: str = ""
+    session: str | None = None
+    parent: str = ""
+    reply_to: str | None = None
+    deadline: float | None = None
+    hops: int = 0
+    trace: str | None = None
+    ancestry: list[Hop] = []
+    tainted: list[str] = []
+
+
+class Briefing(Value):
+    known: list[str] = []
+    notes: str = ""  # a summary of the chat before the turns that are kept
+    chat: list[tuple[str, str]] = []
+
+
 class RunMessage(Value):
     """The first message of a run: the outside request."""
 
@@ -59,6 +98,8 @@ class RunMessage(Value):
     user: str
     session: str | None = None
     model: str | None = None
+    event: Message | None = None  # in a run that an event from outside began, whose `name` is the topic
+    labels: list[str] | None = None  # the only labels of the context that it may use
     sources: dict[str, list[str]] = {}
     rerun: dict[str, Any] | None = None  # in a replay, a fork or an evaluation: what stands in for the outside
     accounts: list[Account] = []
@@ -77,6 +118,9 @@ class TaskMessage(Value):
     wait: float | None = None
     lists: list[list[str]] = []  # the paths of the lists in its output whose items its parent wants as they arrive
     optional: bool = False  # its parent goes on if it fails, so it undoes its own effects
+    ancestry: list[Hop] = []
+    rival: bool = False  # one of several under arbitration
+    remote: dict[str, Any] | None = None  # how to reach an agent that joined at run time
     tentative: bool = False  # its work may be thrown away, so it gets no effects
     tainted: list[str] = []  # the untrusted tools, sources and agents that its input derives from
     # The most that it may use, where a coordinator above it has less than its own agent.
@@ -137,6 +181,7 @@ class Verdict(Value):
     checks: list[CheckResult]
     summary: str | None = None
     confidence: float | None = None
+    basis: Basis = "verified"
 
     @property
     def failed(self) -> list[CheckResult]:
@@ -165,6 +210,7 @@ class Report(Value):
     tainted: list[str] = []
     usage: Usage = msgspec.field(default_factory=Usage)
     seconds: float = 0.0
+    same_as: str | None = None  # the identical task that did the work
     error: Error | None = None
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from catherd.bus.post import Post
+from catherd.harness.task import Task
 from catherd.spec.schema import Json, Schema
 from catherd.spec.tool import Tool
 from catherd.spec.values import decode, encode
@@ -34,3 +36,20 @@ def own_tool(
 @lru_cache(maxsize=1024)
 def _compiled(schema: bytes) -> Schema:
     return Schema(decode(schema))
+
+
+async def once(task: Task, key: str, work: Callable[[Post], Any]) -> Any:
+    """Make a change and journal its result in one transaction, or give the result that was journaled."""
+
+    def journaled(post: Post) -> Any:
+        # Returned and not raised, since an error would roll back the task's other records too.
+        if not isinstance(result := work(post), Exception):
+            task.mailbox.write(key, "done", result)
+        return result
+
+    if (key := f"{key}.done") in task.mailbox.records:
+        return task.mailbox.records[key].value
+    task.guard()
+    if isinstance(result := await task.mailbox.commit(journaled), Exception):
+        raise result
+    return result

@@ -5,19 +5,22 @@ from typing import Any
 
 import msgspec
 
+from catherd.harness.briefing import briefing, is_chat
 from catherd.harness.gate import Gate, unwrapped
-from catherd.harness.messages import Call
+from catherd.harness.messages import Briefing, Call
 from catherd.harness.verify import Answer
-from catherd.models.base import Conversation, Offer, Prompt, Reply, ToolCall
+from catherd.models.base import Conversation, Offer, Prompt, Reply, ToolCall, Turn
 from catherd.models.chat import arguments
-from catherd.spec.errors import Failure
+from catherd.spec.errors import Failure, UsageError
 from catherd.spec.expression import ExpressionError, fill
 from catherd.spec.schema import Json, Schema
+from catherd.spec.threads import in_thread
 from catherd.spec.values import as_text, decode
 
 ANSWER, DECLINE, READ_ON = "final_answer", "decline", "read_result"
 EXCERPT = 16_000
 MAX_LISTED = 12
+MAX_PRELOAD = 400_000
 _TEXT, _WHOLE = {"type": "string"}, {"type": "integer", "minimum": 0}
 _EXTRAS: Json = {"_summary": _TEXT, "_confidence": {"type": "number", "minimum": 0, "maximum": 1}}
 _DECLINE = Offer(
@@ -39,24 +42,46 @@ _FENCED = re.compile(r"```(?:json)?\s*(.*?)```", re.DOTALL)
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 
 
-def opening(gate: Gate) -> Conversation:
-    contract, given = gate.contract, gate.task.message.input
-    try:
-        instructions, objective = (
-            as_text(fill(text, {"input": given})) for text in (gate.agent.instructions, contract.objective)
-        )
-    except ExpressionError as error:
-        raise Failure("bad_expression", str(error)) from None
-    system = [instructions.strip(), *(_described(name, files) for name, files in gate.sources.items())]
-    system += [f"Example. Input: {as_text(e.input)} Right answer: {as_text(e.output)}" for e in contract.examples]
-    system.append(f"When you are done, call {ANSWER}.")
-    task = [objective.strip(), f"Input: {as_text(given)}" if given not in ({}, None) else ""]
-    task.append(f"First call: {', '.join(contract.must_call)}." if contract.must_call else "")
+async def opening(gate: Gate, attempt: str) -> Conversation:
+    """The start of a conversation. It is journaled, so it stays the same whatever becomes of the sources."""
+    task, contract, key = gate.task, gate.contract, f"{attempt}.prompt"
+    told = await briefing(gate, attempt)
+    if (texts := task.mailbox.get(key, dict[str, str])) is None:
+        try:
+            texts = await task.attend(in_thread(lambda: _texts(gate, told))) if gate.sources else _texts(gate, told)
+        except ExpressionError as error:
+            raise Failure("bad_expression", str(error)) from None
+        except UsageError as error:
+            raise Failure("bad_source", str(error)) from None
+        task.mailbox.write(key, "prompt", texts)
+    turns: list[Turn] = [turn for said, replied in told.chat for turn in (Prompt(said), Reply(text=replied))]
+    if told.notes:
+        turns[:0] = Prompt("What have we said so far?"), Reply(text=told.notes)
     tools = [Offer(n, tool.description, gate.grounding(n).asked(tool.arguments.json)) for n, tool in gate.tools.items()]
     answer = as_arguments(gate.grounding("output").asked(contract.output.json), contract.output)
     answer = {**answer, "properties": answer.get("properties", {}) | _EXTRAS}
     tools += [Offer(ANSWER, "Give the result of the task.", answer), _DECLINE, *[_READ_ON] * bool(tools)]
-    return Conversation("\n".join(filter(None, system)), tools, [Prompt("\n".join(filter(None, task)))])
+    return Conversation(texts["system"], tools, [*turns, Prompt(texts["task"])])
+
+
+def _texts(gate: Gate, told: Briefing) -> dict[str, str]:
+    contract, given = gate.contract, gate.task.message.input
+    system = [as_text(fill(gate.agent.instructions, {"input": given})).strip()]
+    for name, files in gate.sources.items():
+        system.append(_preloaded(name, files) if name in gate.agent.preload else _described(name, files))
+    system += [f"When you are done, call {ANSWER}.", *told.known]
+    task = [as_text(fill(contract.objective, {"input": given})).strip()]
+    task.append(f"Input: {as_text(given)}" if given not in ({}, None) and not is_chat(gate.task) else "")
+    task.append(f"First call: {', '.join(contract.must_call)}." if contract.must_call else "")
+    return {"system": "\n".join(filter(None, system)), "task": "\n".join(filter(None, task))}
+
+
+def _preloaded(name: str, files: Any) -> str:
+    if sum(path.stat().st_size for path in files.paths.values()) > MAX_PRELOAD:
+        raise UsageError(
+            f"source '{name}' is over {MAX_PRELOAD:,} bytes, too large to preload; let the agent search it"
+        )
+    return "\n".join(f"Reference, from {path}:\n{files.text(path).strip()}" for path in files.paths)
 
 
 def _described(name: str, files: Any) -> str:

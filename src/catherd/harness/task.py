@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from catherd.bus.mailbox import Mailbox
 from catherd.harness.breaker import Breakers
-from catherd.harness.messages import Call, CheckResult, Error, RunMessage, Stop, TaskMessage, Usage
+from catherd.harness.messages import Briefing, Call, CheckResult, Error, RunMessage, Stop, TaskMessage, Usage, Verdict
 from catherd.models.base import Model
 from catherd.models.catalog import Catalog
 from catherd.spec.agent import Agent
@@ -17,6 +17,7 @@ from catherd.spec.contract import Contract
 from catherd.spec.definition import Definition
 from catherd.spec.errors import Failure
 from catherd.spec.tool import Tool
+from catherd.spec.values import digest
 from catherd.tools.sources import Files
 from catherd.tools.workshop import Workshop
 
@@ -35,6 +36,10 @@ MOVES: dict[State, tuple[State, ...]] = {
 
 class Stopped(Failure):
     """The task was told to end. Nothing recovers from it."""
+
+
+class Escalated(Stopped):
+    """The agent asks for a person to take over, which no retry stands in for."""
 
 
 class Passed(Failure):
@@ -59,6 +64,10 @@ class Run:
     breakers: Breakers
     workshop: Workshop
 
+    @property
+    def env(self) -> Mapping[str, str]:
+        return self.workshop.env
+
     def model(self, agent: Agent) -> Model:
         return self.models.get(self.request.model or "default" if agent.model == "default" else agent.model)
 
@@ -74,8 +83,11 @@ class Task:
         self.tainted = set(message.tainted)
         self.accounts, self.time_limit, self.deadline = message.accounts, message.seconds, message.deadline
         self.wait_limit = message.wait
+        self.briefing: Briefing | None = None
+        self.heard: set[str] = set()  # the children whose reports have been counted
         # The rooms above know of other tasks, so they supply the tools that deal with them, given the gate.
         self.own_tools: Callable[[Any], Mapping[str, Tool]] = lambda gate: {}
+        self.accept: Callable[[str, Verdict], Awaitable[None]] | None = None
         # While a task undoes its effects, neither a stop nor a limit ends it.
         self.undoing = False
         self._worked, self._since = 0.0, time.monotonic()
@@ -95,6 +107,12 @@ class Task:
                 if sources is None or n in sources
             },
         )
+
+    def taint(self, origins: Iterable[str]) -> None:
+        """Note untrusted content that reached the task from the store, where a replay would not meet it again."""
+        if new := sorted(set(origins) - self.tainted):
+            self.tainted.update(new)
+            self.mailbox.write(f"tainted:{digest(new)}", "tainted", new)
 
     def move(self, state: State) -> None:
         if state not in MOVES[self.state]:

@@ -46,6 +46,8 @@ async def verify(task: Task, contract: Contract, key: str, answer: Answer) -> Ve
         task.mailbox.write(key, "verdict", verdict)
         if verdict.failed:
             note_rejection(task, complaint(verdict))
+    if task.accept and not verdict.failed:
+        await task.accept(key, verdict)
     task.checks = verdict.checks
     return verdict
 
@@ -78,7 +80,7 @@ async def _judge(task: Task, contract: Contract, output: Any) -> tuple[Any, list
         for name in contract.must_call
     ]
     seen: dict[str, Any] = {}
-    if contract.checks or contract.grounding:
+    if contract.checks or contract.grounding or contract.must_emit:
         grounding, seen = Grounding("output", contract.grounding), evidence(task)
         cel = [expression(check.cel, VERIFYING) for check in contract.checks if check.cel]
         await load_tables(task, [*cel, *(rule.source for rule in grounding.rules)])
@@ -88,6 +90,11 @@ async def _judge(task: Task, contract: Contract, output: Any) -> tuple[Any, list
     results.append(CheckResult(check="schema", ok=not problems, detail="; ".join(problems) or None))
     for check in () if problems else contract.checks:
         results.append(await _check(task, contract, check, seen | {"output": output}))
+    emitted = {call.args["topic"] for call in task.calls.values() if call.ok and call.tool == "emit"}
+    for topic, condition in () if problems else contract.must_emit.items():
+        if topic not in emitted:
+            rule = Check(cel=f"!({expression(condition, VERIFYING).text})", message=f"emit {topic} first")
+            results.append(await _check(task, contract, rule, seen | {"output": output}))
     return output, results
 
 

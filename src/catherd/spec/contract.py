@@ -14,6 +14,7 @@ from catherd.spec.limits import Limits
 from catherd.spec.models import DeclaredCache
 from catherd.spec.oversight import Example
 from catherd.spec.schema import Schema
+from catherd.spec.together import Accept, Arbitration, DeclaredAccept, Names
 from catherd.spec.watch import DeclaredWatch
 
 ANY_OBJECT = Schema({"type": "object"})
@@ -115,6 +116,11 @@ class Contract:
     guards: Guards = field(default_factory=list)
     untrusted_input: Flag = False
     when_tainted: Annotated[Sequence[str], Listed] = ()  # the effects that need no approval although it is tainted
+    on: Names = ()
+    emits: Names | None = None
+    must_emit: Mapping[str, Condition] = field(default_factory=dict)
+    accept: DeclaredAccept = field(default_factory=Accept)
+    arbitration: Arbitration | None = None
     limits: Limits = field(default_factory=Limits)
     recovery: Recovery = field(default_factory=Recovery)
     watch: Watched = None

@@ -1,6 +1,7 @@
 """A whole team as one value. A run stores it, and finishes on it whatever the files become."""
 
 import copy
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -16,8 +17,10 @@ from catherd.spec.grants import denies, grants
 from catherd.spec.guards import Guard
 from catherd.spec.limits import TeamLimits
 from catherd.spec.oversight import Channel
+from catherd.spec.roles import ACCEPT, ARBITRATE, ROLES, WAIT, role
 from catherd.spec.schema import Schema
 from catherd.spec.settings import Source
+from catherd.spec.together import PARENT, PERSON, matches, overlap
 from catherd.spec.tool import Tool
 from catherd.spec.values import digest
 from catherd.spec.workflow import Workflow
@@ -82,9 +85,38 @@ class Definition:
 
     def resolve(self, name: str, handler: str | None = None) -> tuple[Contract, Agent | Workflow]:
         if name not in self.runnable:
+            kind, is_role, agent = name.partition(":")
+            if name == WAIT:
+                return role(kind, ""), Agent("")
+            if is_role and kind in ROLES:
+                if agent not in self.agents:
+                    raise NotFoundError(unknown("agent", agent, self.agents))
+                return self._guarded(role(kind, agent)), self.agents[agent]
             raise NotFoundError(unknown("contract or workflow", name, self.runnable))
         contract, first = self.runnable[name]
         return contract, (self.agents.get(handler) or self.workflows[handler]) if handler else first
+
+    @cached_property
+    def subscribing(self) -> list[Contract]:
+        return [contract for name, (contract, _) in self.runnable.items() if contract.on and name == contract.name]
+
+    def subscribers(self, topic: str) -> list[Contract]:
+        return [contract for contract in self.subscribing if matches(topic, contract.on)]
+
+    @cached_property
+    def recurring(self) -> frozenset[str]:
+        """The contracts of which one run can have several tasks."""
+        steps = [step for workflow in self.workflows.values() for step in workflow.steps.values()]
+        uses = Counter(step.contract for step in steps for _ in range(2 if step.for_each else 1))
+        uses.update(2 * [*(c.name for c in self.subscribing), *(n for a in self.agents.values() for n in a.delegates)])
+        found = {name for name, count in uses.items() if count > 1}
+        inner = {contract.name for name in found & self.runnable.keys() for contract, _ in self.reachable(name)}
+        return frozenset(found | inner)
+
+    @cached_property
+    def tool_names(self) -> set[str]:
+        """All that a contract can name as a tool, the harness's own among them."""
+        return {*self.tools, *(name for agent in self.agents.values() for name in agent.own_tools)}
 
     def granted_tools(self, agent: Agent, contract: Contract) -> dict[str, Tool]:
         """The tools that both the agent and the contract allow. A denial beats a grant."""
@@ -118,8 +150,16 @@ class Definition:
             seen[contract.name, handler.name] = contract, handler
             if contract.recovery.fallback:
                 todo.append((contract, self.agents[contract.recovery.fallback]))
+            if contract.accept.by not in (PARENT, PERSON):
+                todo.append(self.resolve(f"{ACCEPT}:{contract.accept.by}"))
+            if rivals := contract.arbitration:
+                todo += [(contract, self.agents[agent]) for agent in rivals.agents]
+                todo += [self.resolve(f"{ARBITRATE}:{rivals.arbiter}")] if rivals.arbiter else []
+            if isinstance(handler, Agent):
+                heard = [other.name for other in self.subscribing if overlap(handler.emits, other.on)]
+                todo += map(self.resolve, [*handler.delegates, *heard])
             for step in handler.steps.values() if isinstance(handler, Workflow) else ():
-                todo.append(self.resolve(step.contract, step.agent))
+                todo += [] if step.wait else [self.resolve(step.contract, step.agent)]
                 todo += [self.resolve(step.undo.contract)] if step.undo else []
         return list(seen.values())
 

@@ -1,6 +1,6 @@
 """A YAML 1.2 file as plain data, with the line of each entry."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +52,8 @@ class Documents:
         if fault.file:
             return fault
         around = (fault.where[:length] for length in range(len(fault.where), -1, -1))
-        return Fault(fault.where, fault.message, *next(self.places[at] for at in around if at in self.places))
+        file, line = next(self.places[at] for at in around if at in self.places)
+        return replace(fault, file=file, line=line)
 
     def _value(self, node: Any, where: Where) -> Any:
         self._nodes += 1

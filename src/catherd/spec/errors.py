@@ -39,9 +39,11 @@ class Fault:
     message: str
     file: str | None = None
     line: int = 1
+    is_advice: bool = False  # the team runs all the same
 
     def __str__(self) -> str:
         text = f"{dotted(self.where)}: {self.message}" if self.where else self.message
+        text = f"advice: {text}" if self.is_advice else text
         return f"{self.file}:{self.line}: {text}" if self.file else text
 
 

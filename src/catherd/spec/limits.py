@@ -8,7 +8,7 @@ from pydantic.dataclasses import dataclass
 
 from catherd.spec.fields import DECLARED, Amount, Count, Duration, Positive
 
-TASK_DEFAULTS = {"model_calls": 12, "tool_calls": 10_000}
+TASK_DEFAULTS = {"model_calls": 12, "tool_calls": 100_000}
 RUN_DEFAULTS = {"model_calls": 50_000, "tasks": 25_000}
 TIME = 15 * 60.0
 WAIT = 5 * 60.0
@@ -48,6 +48,12 @@ class Limits(Spending):
 
 
 @dataclass(frozen=True, kw_only=True, config=DECLARED)
+class RunLimits(Limits):
+    hops: Count = 10  # events and delegations, one after another
+    depth: Count = 2  # levels of delegation
+
+
+@dataclass(frozen=True, kw_only=True, config=DECLARED)
 class Allowance(Spending):
     """What many runs may spend together, in all or in each period."""
 
@@ -56,7 +62,7 @@ class Allowance(Spending):
 
 @dataclass(frozen=True, kw_only=True, config=DECLARED)
 class TeamLimits:
-    run: Limits = field(default_factory=Limits)
+    run: RunLimits = field(default_factory=RunLimits)
     session: Allowance = field(default_factory=Allowance)
     user: Allowance = field(default_factory=Allowance)
 

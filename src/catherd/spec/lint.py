@@ -12,6 +12,7 @@ from catherd.spec.fields import NAME
 from catherd.spec.limits import Spending
 from catherd.spec.paths import field_schema, parse_path
 from catherd.spec.schema import Schema
+from catherd.spec.together import PARENT, PERSON, matches
 from catherd.spec.workflow import STEP, Step, Workflow, compiled
 
 Faults = Iterator[Fault]
@@ -39,6 +40,17 @@ def _agent(team: Definition, agent: Agent, at: Where) -> Faults:
     yield from _tools(team, agent.forbidden_tools, (*at, "forbidden_tools"))
     yield from _cel(agent.instructions, ("input",), True, {}, (*at, "instructions"))
     yield from _quotas(team, agent.limits, (*at, "limits"))
+    yield from _known("contract", agent.delegates, {*team.contracts, *team.workflows}, (*at, "delegates"))
+    yield from _known("granted source", agent.preload, agent.sources, (*at, "preload"))
+    yield from _cel(f"{agent.url or ''} {agent.token or ''}", ("env",), True, {}, (*at, "url"))
+    if agent.delegates and agent.tools:
+        yield Fault((*at, "tools"), "a coordinator has no working tools; give them to the agents that it delegates to")
+    if agent.delegates and agent.body and agent.effect != "read":
+        yield Fault((*at, "delegates"), "a Python agent that delegates has to wait, so declare it `effect: read`")
+    if agent.url and (agent.tools or agent.own_tools):
+        yield Fault(at, "a remote agent only takes a task and returns a report, and so has no tools or events here")
+    for name in set(agent.own_tools) & team.matching(agent.tool_names).keys():
+        yield Fault((*at, "tools"), f"the harness gives this agent a tool called '{name}' too; rename yours")
     if agent.name in team.workflows:
         yield Fault(at, "a workflow has the same name; rename one of them")
 
@@ -54,7 +66,7 @@ def _contract(team: Definition, contract: Contract, at: Where) -> Faults:
         "input": ("input field", _fields(contract.input)),
         "output": ("output field", _fields(contract.output)),
         "sources": ("source", team.sources),
-        "results": ("tool", team.tools),
+        "results": ("tool", team.tool_names),
     }
     yield from _cel(contract.objective, ("input",), True, members, (*at, "objective"))
     for index, check in enumerate(contract.checks):
@@ -68,8 +80,9 @@ def _contract(team: Definition, contract: Contract, at: Where) -> Faults:
     yield from _known("source", contract.sources or (), team.sources, (*at, "sources"))
     yield from _tools(team, contract.tools or (), (*at, "tools"))
     yield from _tools(team, contract.forbidden_tools, (*at, "forbidden_tools"))
-    yield from _known("tool", contract.must_call, team.tools, (*at, "must_call"))
+    yield from _known("tool", contract.must_call, team.tool_names, (*at, "must_call"))
     yield from _quotas(team, contract.limits, (*at, "limits"))
+    yield from _together(team, contract, members, at)
     if recovery.fallback is not None:
         if recovery.fallback not in team.agents:
             yield Fault((*at, "recovery", "fallback"), unknown("agent", recovery.fallback, team.agents))
@@ -77,7 +90,7 @@ def _contract(team: Definition, contract: Contract, at: Where) -> Faults:
             agents.append(team.agents[recovery.fallback])
     for index, name in enumerate(contract.must_call):
         for agent in agents:
-            if name in team.tools and name not in team.granted_tools(agent, contract):
+            if name in team.tool_names and name not in (*team.granted_tools(agent, contract), *agent.own_tools):
                 yield Fault((*at, "must_call", index), f"agent '{agent.name}' may not use '{name}' here; grant it")
     if any(isinstance(handler, Workflow) for handler in handlers):
         if contract.must_call:
@@ -94,12 +107,35 @@ def _contract(team: Definition, contract: Contract, at: Where) -> Faults:
             yield Fault(where, "choose between a default and `escalate`: each is a last resort")
 
 
+def _together(team: Definition, contract: Contract, members: Members, at: Where) -> Faults:
+    handlers = {each.name: each for each in team.handlers[contract.name] if isinstance(each, Agent)}
+    for topic, condition in contract.must_emit.items():
+        yield from _cel(condition, VERIFYING, False, members, (*at, "must_emit", topic))
+        for agent in handlers.values():
+            if not matches(topic, agent.emits) or not matches(topic, contract.emits or [topic]):
+                yield Fault((*at, "must_emit", topic), f"agent '{agent.name}' may not emit it here; add it to `emits`")
+    if (by := contract.accept.by) not in (PARENT, PERSON, *team.agents):
+        yield Fault((*at, "accept"), unknown("acceptor", by, (PARENT, PERSON, *team.agents)))
+    if contract.accept.when:
+        yield from _cel(contract.accept.when, VERIFYING, False, members, (*at, "accept", "when"))
+    if rules := contract.arbitration:
+        at = (*at, "arbitration")
+        yield from _known("agent of this contract", rules.agents, handlers, (*at, "agents"))
+        yield from _known("source", rules.sources or (), team.sources, (*at, "sources"))
+        yield from _known("agent", [rules.arbiter] if rules.arbiter else [], team.agents, (*at, "arbiter"))
+        yield from _cel(rules.freshness or "0", ("output",), False, members, (*at, "freshness"))
+        for name in rules.agents:
+            if name in handlers and handlers[name].body and handlers[name].effect != "read":
+                yield Fault((*at, "agents"), f"a rival's work may be thrown away, so declare '{name}' `effect: read`")
+
+
 def _grounded(team: Definition, contract: Contract, path: str, at: Where) -> Faults:
     try:
         root, *rest = parse_path(path)
-        if root != "output" and root not in team.tools:
+        if root != "output" and root not in team.tool_names:
             raise ValueError("a path starts with `output` or a tool: " + unknown("tool", root, team.tools))
-        field_schema((contract.output if root == "output" else team.tools[root].arguments).json, rest)
+        if root == "output" or root in team.tools:
+            field_schema((contract.output if root == "output" else team.tools[root].arguments).json, rest)
         if contract.grounding[path].copy and (not rest or "[]" in rest):
             raise ValueError("`copy` fills one named field, outside any list")
     except ValueError as error:
@@ -120,13 +156,17 @@ def _workflow(team: Definition, workflow: Workflow, at: Where) -> Faults:
         yield from _known("step", step.needs, workflow.steps, (*at, "steps", name, "needs"))
     for where, text in templates(workflow.output, (*at, "output")):
         yield from _cel(text, STEP, True, members, where)
-    if cycle := _cycle({name: step.waits_for for name, step in workflow.steps.items()}):
-        yield Fault((*at, "steps", cycle[0]), f"these steps wait for each other in a cycle: {' → '.join(cycle)}")
+    if loop := cycle({name: step.waits_for for name, step in workflow.steps.items()}):
+        yield Fault((*at, "steps", loop[0]), f"these steps wait for each other in a cycle: {' → '.join(loop)}")
 
 
 def _step(team: Definition, step: Step, members: Members, at: Where) -> Faults:
     names = {*team.contracts, *team.workflows}
-    if step.contract not in names:
+    if bool(step.wait) == bool(step.contract):
+        yield Fault((*at, "contract"), "a step has either `contract` or `wait`")
+    elif step.wait:
+        pass
+    elif step.contract not in names:
         yield Fault((*at, "contract"), unknown("contract", step.contract, names))
     elif step.agent and step.agent not in (able := [each.name for each in team.handlers.get(step.contract, ())]):
         yield Fault((*at, "agent"), f"for '{step.contract}': " + unknown("agent", step.agent, able))
@@ -141,8 +181,8 @@ def _nesting(team: Definition) -> Faults:
         return step.agent or (team.runnable[step.contract][1].name if step.contract in team.runnable else "")
 
     graph = {name: {inner(step) for step in workflow.steps.values()} for name, workflow in team.workflows.items()}
-    if cycle := _cycle(graph):
-        yield Fault(("workflows", cycle[0]), f"these workflows contain each other in a cycle: {' → '.join(cycle)}")
+    if loop := cycle(graph):
+        yield Fault(("workflows", loop[0]), f"these workflows contain each other in a cycle: {' → '.join(loop)}")
 
 
 def _cel(text: str, variables: tuple[str, ...], is_template: bool, members: Members, at: Where) -> Faults:
@@ -176,17 +216,17 @@ def _known(kind: str, names: Iterable[str], known: Iterable[str], at: Where) -> 
 
 def _tools(team: Definition, patterns: Iterable[str], at: Where) -> Faults:
     for index, pattern in enumerate(patterns):
-        if not team.matching([pattern]):
+        if not team.matching([pattern]) and (at[0] == "agents" or pattern not in team.tool_names):
             yield Fault((*at, index), unknown("tool", pattern, team.tools))
 
 
 def _quotas(team: Definition, limits: Spending, at: Where) -> Faults:
     for name in limits.calls:
-        if name not in team.tools and name not in team.agents:
+        if name not in team.tool_names and name not in team.agents:
             yield Fault((*at, "calls", name), unknown("tool or agent", name, (*team.tools, *team.agents)))
 
 
-def _cycle(graph: Mapping[str, Iterable[str]]) -> list[str]:
+def cycle(graph: Mapping[str, Iterable[str]]) -> list[str]:
     try:
         TopologicalSorter({name: sorted(needs) for name, needs in graph.items()}).prepare()
     except CycleError as error:

@@ -12,6 +12,7 @@ from catherd.spec.errors import Where
 from catherd.spec.expression import Expression, ExpressionError, expression, inside, templates
 from catherd.spec.fields import DECLARED, Condition, Flag, Listed, Positive
 from catherd.spec.limits import Limits
+from catherd.spec.together import Wait
 
 STEP = ("input", "steps")
 ITEM = (*STEP, "item", "index")
@@ -27,9 +28,9 @@ class Compensation:
 
 @dataclass(frozen=True, config=DECLARED)
 class Step:
-    """One task, or one for each item of a list."""
+    """One task, one for each item of a list, or a wait for an event."""
 
-    contract: str
+    contract: str = ""
     _: KW_ONLY
     agent: str | None = None
     input: Any = None
@@ -38,6 +39,7 @@ class Step:
     for_each: str | None = None
     stream: Flag = False
     parallel: Positive | None = None
+    wait: Wait | None = None
     optional: Flag = False
     undo: Compensation | None = None
 
@@ -48,6 +50,8 @@ class Step:
             if text is not None:
                 yield (key,), text, STEP, False
         for where, text in templates(self.input, ("input",)):
+            yield where, text, variables, True
+        for where, text in templates(self.wait and self.wait.key, ("wait", "key")):
             yield where, text, variables, True
         for where, text in templates(self.undo and self.undo.input, ("undo", "input")):
             yield where, text, (*variables, "output"), True

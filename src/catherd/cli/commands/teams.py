@@ -30,11 +30,21 @@ def init(folder: Path | None, team: Path) -> None:
 
 
 @command
-async def check(context: Context) -> int:
-    """Find every fault of the team without running it."""
+@click.option("--strict", is_flag=True, help="Count the advice of the design review as faults.")
+async def check(context: Context, strict: bool) -> int:
+    """Find every fault of the team without running it, and review its design."""
+    from catherd.cli.render import safe
+    from catherd.spec.advice import advice
     from catherd.team import Team
 
-    faults = list(context.team().faults()) if context.is_python else Team.check(context.where, profile=context.profile)
+    if context.is_python:
+        team = context.team()
+        found = [*team.faults(), *advice(team.definition)]
+    else:
+        found = Team.check(context.where, profile=context.profile, advise=True)
+    faults = [each for each in found if strict or not each.is_advice]
+    for each in (each for each in found if each not in faults):
+        click.echo(safe(str(each)), err=True)
     data = [{"file": f.file, "line": f.line, "path": f.where, "message": f.message} for f in faults]
     context.show(data, lambda: "\n".join(map(str, faults)) or "No faults found.")
     return 2 if faults else 0

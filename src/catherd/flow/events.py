@@ -1,0 +1,185 @@
+"""Events: emitting them, waiting for them, and keeping those that nobody took."""
+
+import re
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from catherd.bus.post import Post
+from catherd.flow import lanes
+from catherd.flow.children import valid_input
+from catherd.harness import entries, ledger
+from catherd.harness.entries import Whose
+from catherd.harness.envelope import ancestry, hops, sealed
+from catherd.harness.gate import Gate, Refused
+from catherd.harness.messages import Message, Verdict
+from catherd.harness.own import OwnTool, once, own_tool
+from catherd.harness.task import Task
+from catherd.spec.definition import Definition
+from catherd.spec.errors import Failure, InputError
+from catherd.spec.together import OWN_TOPICS, matches
+from catherd.spec.values import as_text, digest
+from catherd.store.database import Transaction
+
+DEAD, WAITS = "dead letters", "waits"
+SOON = 60.0  # a shorter wait is sat out, and a longer one leaves the run `waiting`
+TOPIC = re.compile(r"[\w.:-]{1,200}")
+_KEY = {"type": ["string", "integer"], "maxLength": 200}
+
+
+def valid_event(team: Definition, topic: str, payload: Any) -> None:
+    """Refuse a payload that a subscriber could not take, while its sender can still put it right."""
+    if not TOPIC.fullmatch(topic) or topic.startswith(OWN_TOPICS):
+        raise InputError([f"topic: is up to 200 letters, digits and . : - _, and does not start with {OWN_TOPICS}"])
+    for contract in team.subscribers(topic):
+        try:
+            valid_input(contract, payload)
+        except InputError as error:
+            raise InputError(
+                [f"payload{each.removeprefix('input')} (for {contract.name})" for each in error.problems]
+            ) from None
+
+
+def slots(team: Definition, user: str, event: Message) -> Iterator[tuple[str | None, str]]:
+    """The lane and the name of each task that an event starts."""
+    for contract in team.subscribers(event.topic or ""):
+        lane = lanes.lane(user, contract.name, event.key) if event.receiver in (None, contract.name) else None
+        yield lane, f"on:{contract.name}[{digest(event.id)[:12]}]"
+
+
+def post_event(post: Post, task: Task, event: Message) -> None:
+    """Hand an event to the run, unless one with its id has been, and to the run's steps that wait for it."""
+    scope = f"{post.run}/events"
+    if entries.get(post.tx, scope, event.id):
+        return
+    entries.put(post.tx, scope, event.id, event.topic, label=event.key or "")
+    if not task.run.request.rerun:
+        lanes.join(post, slots(task.run.definition, task.run.request.user, event))
+    post.send("", f"event:{event.id}", "event", event)
+    for _, waiter in waiting(post.tx, event, post.run):
+        wake(post, waiter, event)
+
+
+def announce(task: Task, name: str, payload: dict[str, Any]) -> None:
+    """Emit one of the harness's own events, once for a task."""
+    if (key := f"announced:{name}") not in task.mailbox.records:
+        event = sealed(task, Message(id=digest(task.id, name), kind="event", topic=OWN_TOPICS + name, payload=payload))
+        event.ancestry = ancestry(task)
+        task.mailbox.write(key, "announced", None, lambda post: post_event(post, task, event))
+
+
+def emit_tool(gate: Gate) -> Iterator[OwnTool]:
+    task, team, allowed = gate.task, gate.task.run.definition, gate.contract.emits
+    topics = [topic for topic in gate.agent.emits if allowed is None or "*" in topic or matches(topic, allowed)]
+
+    async def emit(key: str, args: dict[str, Any]) -> Any:
+        topic, order = args["topic"], None if "key" not in args else str(args["key"])
+        if not matches(topic, topics) or (allowed is not None and not matches(topic, allowed)):
+            raise Refused(f"this task may not emit '{topic}'")
+        try:
+            valid_event(team, topic, args["payload"])
+        except InputError as error:
+            raise Refused(str(error)) from None
+        # The same event from the same task is one event, so that neither a retry nor a looping model doubles it.
+        event_id = f"id:{args['id']}" if "id" in args else digest(task.id, topic, order, args["payload"])
+        event = sealed(task, Message(id=event_id, kind="event", topic=topic, key=order, payload=args["payload"]))
+        event.ancestry = ancestry(task)
+        event.hops = hops(event.ancestry) + 1
+        await once(task, key, lambda post: post_event(post, task, event))
+        return "Emitted."
+
+    if topics:
+        wanted = {t: [c.input.json for c in team.subscribers(t) if "properties" in c.input.json] for t in topics}
+        shapes: list[dict[str, Any]] = [schemas[0] if schemas else {} for schemas in wanted.values()]
+        is_one = all(shape == shapes[0] for shape in shapes) and "$defs" not in shapes[0] and "*" not in "".join(topics)
+        told = "" if is_one else "".join(f" The payload of {t}: {as_text(s[0])}." for t, s in wanted.items() if s)
+        names = {"type": "string", "description": ", ".join(topics)} if "*" in "".join(topics) else {"enum": topics}
+        required = {"topic": names, "payload": shapes[0] if is_one else {}}
+        optional = {"key": _KEY, **({"id": _KEY} if gate.agent.body else {})}
+        yield own_tool(emit, "emit", f"Tell the other agents about an event.{told}", required, optional, acts=True)
+
+
+def waiting(tx: Transaction, event: Message, run: str | None = None) -> list[tuple[str, str]]:
+    """The run and the id of each task that waits for an event."""
+    found = [item.value for label in {"", event.key or ""} for item in entries.listed(tx, WAITS, label)]
+    return [
+        (w["run"], w["task"]) for w in found if matches(event.topic or "", [w["topic"]]) and run in (None, w["run"])
+    ]
+
+
+def wake(post: Post, waiter: str, event: Message) -> bool:
+    """Give an event to a task, if it still waits."""
+    if is_waiting := entries.delete(post.tx, WAITS, f"{post.run}/{waiter}"):
+        entries.put(post.tx, f"{post.run}/taken", event.id, None)
+        post.send(waiter, "event", "awaited", event)
+    return is_waiting
+
+
+async def wait_for_event(task: Task, began: float) -> Verdict:
+    """The work of a waiting step. An event that came before the wait began counts too."""
+    wait, mailbox, run = task.message.input, task.mailbox, task.run
+    until, task.step = began + wait["timeout"], f"the wait for {wait['topic']}"
+
+    def register(post: Post) -> None:
+        post.tx.lock(DEAD)
+        entries.put(
+            post.tx,
+            WAITS,
+            f"{run.id}/{task.id}",
+            wait | {"run": run.id, "task": task.id},
+            label=wait["key"] or "",
+            whose=Whose(run.id),
+        )
+        if early := _came_early(post, wait, outside=not run.request.rerun):
+            wake(post, task.id, early)
+
+    await once(task, "wait", register)
+    try:
+        while not (event := mailbox.get("event", Message)):
+            if time.time() < until:
+                await task.suspend(until, busy=until - time.time() < SOON)
+            elif await mailbox.commit(
+                lambda post: entries.delete(post.tx, WAITS, f"{run.id}/{task.id}") or "event" not in mailbox.records
+            ):
+                about = "" if wait["key"] is None else f" with the key '{wait['key']}'"
+                raise Failure("event_timeout", f"no event on {wait['topic']}{about} came within {wait['timeout']:g} s")
+    except Failure:
+        await mailbox.commit(lambda post: entries.delete(post.tx, WAITS, f"{run.id}/{task.id}"))
+        raise
+    await mailbox.commit(ledger.world_changed)
+    task.taint(event.tainted)
+    return Verdict(output=event.payload, checks=[], summary=f"The event {event.topic} came.")
+
+
+def _came_early(post: Post, wait: dict[str, Any], outside: bool) -> Message | None:
+    tx, topics = post.tx, [wait["topic"]]
+    for item in entries.listed(tx, f"{post.run}/events", wait["key"]):
+        if matches(item.value, topics) and (wait["key"] or not entries.get(tx, f"{post.run}/taken", item.id)):
+            [(body,)] = tx.execute(
+                "SELECT body FROM journal WHERE run = ? AND task = '' AND key = ?", post.run, f"event:{item.id}"
+            )
+            return msgspec.json.decode(body, type=Message)
+    # Only a key can tell that an earlier event from outside was meant for this run.
+    for item in entries.listed(tx, DEAD, wait["key"]) if wait["key"] and outside else ():
+        event = msgspec.convert(item.value["message"], Message)
+        if not event.parent and matches(event.topic or "", topics):
+            entries.delete(tx, DEAD, item.id)
+            return event
+    return None
+
+
+def bury(post: Post, task: Task, event: Message, reason: str, receiver: str | None = None) -> None:
+    """Put an event on the list of dead letters."""
+    request = task.run.request
+    if not request.rerun:
+        letter = {
+            "reason": reason,
+            "user": request.user,
+            "message": msgspec.structs.replace(event, receiver=receiver, ancestry=[]),
+        }
+        whose = Whose(post.run, request.user, request.session)
+        entries.put(
+            post.tx, DEAD, digest(post.run, event.id, receiver)[:12], letter, label=event.key or "", whose=whose
+        )
