@@ -14,7 +14,8 @@ from catherd.harness.grounding import Grounding
 from catherd.harness.messages import Call, Review
 from catherd.harness.own import OwnTool
 from catherd.harness.reviews import decision, raise_review, was_raised
-from catherd.harness.screening import screen
+from catherd.harness.scratch import Scratch
+from catherd.harness.screening import screen, withhold
 from catherd.harness.task import Task
 from catherd.spec import grants
 from catherd.spec.agent import Agent
@@ -46,7 +47,7 @@ class Ticket:
 
     @property
     def can_overlap(self) -> bool:
-        return self.tool.effect == "read" and not self.review and not self.tool.scratch
+        return self.tool.effect == "read" and not self.review and not self.tool.is_sandboxed
 
 
 def bind(
@@ -76,7 +77,7 @@ class Gate:
         self.task, self.agent, self.contract, self.budget = task, agent, contract, budget
         self.tools, self.sources = task.grants(agent, contract)
         self.can_wait = not agent.body or agent.effect != "once"
-        self._turn = asyncio.Lock()
+        self._turn, self._scratch = asyncio.Lock(), Scratch(task.mailbox)
         self.tools |= task.own_tools(self)
         if task.message.tentative:  # work that may be thrown away gets no effects
             self.tools = {name: tool for name, tool in self.tools.items() if tool.effect == "read"}
@@ -113,6 +114,7 @@ class Gate:
             self.budget.count_call(call.tool, self.agent.name)
             if "cpu" in call.resources:
                 self.budget.count_cpu(call.resources["cpu"])
+                self._scratch.recall(key)
         if call.untrusted:
             self.task.tainted.add(f"tool {call.tool}")
         self.task.catch_up(call.clock)
@@ -142,6 +144,8 @@ class Gate:
 
     async def _ask_if_needed(self, ticket: Ticket, tainted: frozenset[str]) -> None:
         task, tool = self.task, ticket.tool
+        if tainted and not self.can_wait:
+            tainted -= taint.cleared(task, self.agent, self.contract)
         is_suspect = tainted and tool.effect != "read" and not _covers(tool, self.contract.when_tainted, ticket.args)
         subject = digest(task.id, ticket.key, tool.name, ticket.args)
         if not (is_suspect or self._needs_approval(ticket) or was_raised(task, subject)) or await self._is_done(ticket):
@@ -234,8 +238,8 @@ class Gate:
                 raise Refused(f"it was not approved: {made.reason or 'no reason was given'}")
             if made.value is not None and (edited := await self._valid(tool, made.value)) != ticket.args:
                 proposed, ticket.args = (self._effect_key(ticket), ticket.args), edited
-        is_free, bench = await self._is_done(ticket), Bench(task.run.workshop)
-        if (tool.scratch or tool.sandbox) and not is_free and (left := await self.budget.cpu_left()):
+        is_free, bench = await self._is_done(ticket), Bench(task.run.workshop, files=self._scratch.files)
+        if tool.is_sandboxed and not is_free and (left := await self.budget.cpu_left()):
             bench.cpu_left, exhausted = left
             if bench.cpu_left <= 0:
                 raise Refused(exhausted.message)
@@ -262,15 +266,19 @@ class Gate:
             if call.again and not is_free:
                 self.budget.count_call(tool.name, self.agent.name, -1)
             is_own_result = not entry.settled and not (reconcile and call.result is True)
+            if tool.failure and (error := tool.failure(call.result)):
+                call.ok, call.result, call.error = False, None, brief(error, 2000)
         call.took, call.untrusted, call.resources = round(time.monotonic() - began, 4), tool.untrusted, bench.used
         if tool.returns or self.contract.guards:
             await screen(task, tool, call, self.contract.guards, is_own_result=is_own_result)
+        if tool.is_sandboxed and call.ok and (problem := self._scratch.keep(ticket.key, bench.files)):
+            withhold(tool, call, problem)
         return call
 
     def _action(self, tool: Tool, args: dict[str, Any], bench: Bench) -> Callable[[str], Awaitable[Any]]:
         if not tool.sandbox:
             return _bound(self.task, tool.function, self.sources, bench, (), tool.keywords(args))
-        from catherd.tools.sandbox.own import call_inside  # type: ignore[import-not-found, unused-ignore]
+        from catherd.tools.sandbox.own import call_inside
 
         return lambda _: call_inside(tool, args, self.sources, bench)
 

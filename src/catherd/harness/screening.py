@@ -26,9 +26,12 @@ async def screen(task: Task, tool: Tool, call: Call, guards: Sequence[Guard], *,
                 call.result = await task.attend(in_thread(lambda: look(call.result)))
         except ValueError as error:
             problem = str(error)
-    if not problem:
-        return
-    call.error = brief(f"its result {problem}", 2000)
+    if problem:
+        withhold(tool, call, f"its result {problem}")
+
+
+def withhold(tool: Tool, call: Call, reason: str) -> None:
+    call.error = brief(reason, 2000)
     if call.ok and tool.effect != "read":  # it happened, and nobody may be led to think otherwise
         call.result = f"It took effect, but {call.error}"
     else:

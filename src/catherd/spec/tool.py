@@ -78,6 +78,7 @@ class Tool:
     # The rest is for built-in kinds.
     default_scope: str | None = None  # for a grant that names no path
     scratch: bool = False  # it runs a model's code, in the task's scratch folder
+    failure: Callable[[Any], str | None] | None = None  # finds an error that was told in place of a result
     settings: Any = field(default=None, repr=False)  # a change to them counts as a change of code
     ready: Callable[[], object] | None = field(default=None, repr=False)  # raises UsageError if it cannot work here
     # Narrows the schema of the arguments to what a task was granted, for constrained decoding.
@@ -102,6 +103,10 @@ class Tool:
                 for name in expression(text, ("args",)).members("args"):
                     if names is not None and name not in names:
                         raise ValueError(f"in `{text}`: " + unknown("argument", name, names))
+
+    @property
+    def is_sandboxed(self) -> bool:
+        return self.scratch or self.sandbox is not None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
