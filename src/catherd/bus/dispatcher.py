@@ -1,10 +1,7 @@
-"""The port that decides which process handles a mailbox. SQL holds the truth, so hints may be lost or doubled."""
+"""The port that tells other processes of due mailboxes. SQL holds the truth, so hints may be lost or doubled."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
-
-if TYPE_CHECKING:
-    from catherd.bus.bus import Bus
+from collections.abc import Callable, Collection
+from typing import NamedTuple, Protocol
 
 
 class Address(NamedTuple):
@@ -13,33 +10,32 @@ class Address(NamedTuple):
     queue: str
 
 
+Done = Callable[[], None]
+Hear = Callable[[Address, Done], None]
+
+
 class Dispatcher(Protocol):
-    async def start(self, bus: "Bus") -> None:
-        """Begin to pass hints from other processes to `bus.offer`."""
+    is_connected: bool
 
-    def takes(self, address: Address) -> bool:
-        """Whether this process handles the mailbox itself, with no hint sent."""
+    def announce(self, address: Address) -> bool:
+        """Hint that a mailbox is due. False if there is no way to."""
 
-    def announce(self, addresses: Sequence[Address]) -> None:
-        """Hint to other processes that these mailboxes are due."""
+    async def listen(self, queues: Collection[str], ahead: int, hear: Hear) -> None:
+        """Pass on hints. At most `ahead` of each queue are out until their `Done` is called."""
 
-    async def close(self) -> None: ...
+    async def stop_listening(self) -> None: ...
 
 
 class InProcess:
-    """Handles the runs that this process waits for, or all of them. Other processes find theirs by polling."""
+    """Tells nobody. Other processes find what is due by polling."""
 
-    def __init__(self, everything: bool = False) -> None:
-        self.everything = everything
+    is_connected = False
 
-    async def start(self, bus: "Bus") -> None:
-        self._bus = bus
+    def announce(self, address: Address) -> bool:
+        return False
 
-    def takes(self, address: Address) -> bool:
-        return self.everything or address.run in self._bus.watched
-
-    def announce(self, addresses: Sequence[Address]) -> None:
+    async def listen(self, queues: Collection[str], ahead: int, hear: Hear) -> None:
         pass
 
-    async def close(self) -> None:
+    async def stop_listening(self) -> None:
         pass

@@ -37,9 +37,9 @@ class Mailbox:
         self.on_mail: Callable[[], None] = lambda: None
         self.parked_at: float | None = None
         self.acting = 0
-        self.closed = False
+        self.closed = self.leaving = False
         self._broken: StoreError | None = None
-        self._cursor = 0
+        self._cursor = self._committing = 0
         self._unsaved: list[Record] = []
         self._deferred: list[Callable[[Post], object]] = []
         self._bell: asyncio.Event | None = None
@@ -61,7 +61,7 @@ class Mailbox:
         return await self._transact(work, sync, self._hold)
 
     async def flush(self) -> None:
-        if self._unsaved:
+        if self._unsaved or self._committing:
             await self.commit()
 
     async def wait(self, until: float | None = None, *, busy: bool = False) -> None:
@@ -72,7 +72,7 @@ class Mailbox:
         def park(tx: Transaction, flagged: bool) -> None:
             if len(self.mail) > seen or bell.is_set():
                 return self._hold(tx, flagged)
-            sql = f"UPDATE mailboxes SET worker = NULL, due = ?, busy = ?, mail = 0 {_MINE}"
+            sql = f"UPDATE mailboxes SET worker = NULL, due = ?, busy = ?, mail = 0, strikes = 0 {_MINE}"
             tx.execute(sql, until, int(busy), self.run, self.task, self.epoch)
             return tx.after(lambda: None if bell.is_set() else self.bus.parked(self))
 
@@ -107,7 +107,7 @@ class Mailbox:
     @contextmanager
     def uninterrupted(self) -> Iterator[None]:
         """Mark work that a closing bus lets finish, because cutting it short would leave it in doubt."""
-        if self.bus.closing:
+        if self.leaving or self.bus.closing:
             raise Fenced
         self.acting += 1
         try:
@@ -118,10 +118,11 @@ class Mailbox:
     async def _transact(
         self, work: Callable[[Post], T] | None, sync: bool, then: Callable[[Transaction, bool], None]
     ) -> T:
+        # On PostgreSQL, other coroutines run between the statements, and may write to this mailbox or ring it.
         def transaction(tx: Transaction) -> Any:
+            post = Post(self.bus, tx, self.run)
             if self._broken:
                 raise self._broken
-            post = Post(self.bus, tx, self.run)
             rows = tx.execute(f"SELECT mail, worker FROM mailboxes {_MINE}", self.run, self.task, self.epoch)
             if self.closed or not rows:
                 return Fenced
@@ -129,31 +130,44 @@ class Mailbox:
             if mail:
                 self._take(journal.of_task(tx, self.run, self.task, self._cursor))
                 tx.after(self._delivered)
-            deferred, self._deferred = self._deferred, []
-            self._save(tx)
-            for change in deferred:
-                change(post)
+            self._save(post)
             result = work(post) if work else None
-            self._save(tx)
+            self._save(post)
             then(tx, bool(mail) or (worker is None and not self._bell))
             return result
 
+        self._committing += 1
         try:
             result = await self.bus.database.write(transaction, sync=sync)
         except StoreError as error:
-            self._broken = error  # what this handler holds in memory is now ahead of the store
+            self._broken = error  # what this handler holds in memory may now be ahead of the store
             raise
+        finally:
+            self._committing -= 1
         if result is Fenced:
             self.bus.lost(self)
             raise Fenced
         return result  # type: ignore[no-any-return]
 
-    def _save(self, tx: Transaction) -> None:
-        if self._unsaved:
-            unsaved, self._unsaved = self._unsaved, []
-            tx.execute_many(journal.APPEND, [(self.run, self.task, r.key, r.kind, tx.now, r.body) for r in unsaved])
-            if tap := self.bus.tap:
-                tx.after(lambda: tap(self.run, unsaved))
+    def _save(self, post: Post) -> None:
+        if not self._unsaved:
+            return
+        tx, unsaved, deferred = post.tx, self._unsaved, self._deferred
+        self._unsaved, self._deferred = [], []
+
+        def put_back(error: BaseException) -> None:
+            self._unsaved[:0], self._deferred[:0] = unsaved, deferred
+            if isinstance(error, StoreError):
+                self._broken = error
+
+        tx.failed(put_back)
+        now = tx.now
+        tx.execute_many(journal.APPEND, [(self.run, self.task, r.key, r.kind, now, r.body) for r in unsaved])
+        if tap := self.bus.tap:
+            tx.after(lambda: tap(self.run, unsaved))
+        for change in deferred:
+            change(post)
+        self._save(post)
 
     def _hold(self, tx: Transaction, stale: bool) -> None:
         if stale:

@@ -10,8 +10,14 @@ from catherd.store.database import Transaction
 if TYPE_CHECKING:
     from catherd.bus.bus import Bus
 
+_OPEN = (
+    "INSERT INTO mailboxes (run, task, queue, epoch, worker, due, busy, mail, fresh) VALUES (?, ?, ?, 0, ?, ?, 1, 0, ?)"
+)
 # A held mailbox keeps its lease: its worker sees the flag at its next commit or heartbeat.
-_RING = "UPDATE mailboxes SET mail = 1, busy = 1, due = CASE WHEN worker IS NULL THEN ? ELSE due END WHERE run = ?"
+_RING = (
+    "UPDATE mailboxes SET mail = 1, busy = 1, fresh = 0, due = CASE WHEN worker IS NULL THEN ? ELSE due END"
+    " WHERE run = ?"
+)
 
 
 class Post:
@@ -30,13 +36,13 @@ class Post:
         """Make a mailbox, with its first message. Where this process will handle it, it is born claimed."""
         self.append(task, kind, kind, value)
         address = Address(self.run, task, queue)
-        mine = self.bus.takes(address)
-        worker, due = (self.bus.worker, self.tx.now + self.bus.lease) if mine else (None, self.tx.now)
-        self.tx.execute("INSERT INTO mailboxes VALUES (?, ?, ?, 0, ?, ?, 1, 0)", *address, worker, due)
+        mine = self.bus.takes(address, fresh=not task)
         if mine:
             self.bus.activate(self.tx, address, epoch=0)
+            self.tx.execute(_OPEN, *address, self.bus.worker, self.tx.now + self.bus.lease, 0)
         else:
-            self.tx.after(lambda: self.bus.dispatcher.announce([address]))
+            self.tx.execute(_OPEN, *address, None, self.tx.now, int(not task))
+            self.tx.after(lambda: self.bus.pass_on(address, fresh=not task))
 
     def send(self, task: str, key: str, kind: str, value: Any) -> None:
         self.append(task, key, kind, value)

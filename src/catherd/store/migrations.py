@@ -1,5 +1,6 @@
 """Migrations: the files in `schema/`, applied in the order of their names. A released one never changes."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -21,6 +22,8 @@ def migrate(tx: Transaction, types: Mapping[str, str]) -> None:
     if newer := done - MIGRATIONS.keys():
         raise StoreError(f"the store was written by a newer version ({max(newer)}); upgrade catherd")
     for name in sorted(MIGRATIONS.keys() - done):
-        for statement in filter(str.strip, MIGRATIONS[name].read_text().format_map(types).split(";")):
+        text = re.sub(r"--.*", "", MIGRATIONS[name].read_text())
+        text = re.sub(r"\b[A-Z]+\b", lambda word: types.get(word[0], word[0]), text).format_map(types)
+        for statement in filter(str.strip, text.split(";")):
             tx.execute(statement)
         tx.execute("INSERT INTO migrations VALUES (?)", name)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from catherd.spec.errors import StoreError
-from catherd.store.database import Row, T, Transaction
+from catherd.store.database import Presence, Row, T, Transaction
 from catherd.store.migrations import MIGRATIONS, applied, migrate
 
 LOCK_WAIT = 10.0
@@ -20,10 +20,13 @@ Job = tuple[Callable[[Transaction], Any], "asyncio.Future[Any]"]
 
 
 class _Transaction:
+    skip_locked = ""
+
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._cursor = connection.cursor()
         self.now = time.time()
         self.callbacks: list[Callable[[], None]] = []
+        self.on_failure: list[Callable[[BaseException], None]] = []
 
     def execute(self, sql: str, *parameters: Any) -> list[Row]:
         return self._cursor.execute(sql, parameters).fetchall()
@@ -37,8 +40,17 @@ class _Transaction:
     def after(self, callback: Callable[[], None]) -> None:
         self.callbacks.append(callback)
 
+    def failed(self, callback: Callable[[BaseException], None]) -> None:
+        self.on_failure.append(callback)
+
+    def fail(self, error: BaseException, since: int = 0) -> None:
+        while len(self.on_failure) > since:
+            self.on_failure.pop()(error)
+
 
 class SQLite:
+    presence = Presence()
+
     def __init__(self, path: Path, connection: sqlite3.Connection) -> None:
         self.path, self._connection = path, connection
         self._loop = asyncio.get_running_loop()
@@ -105,12 +117,14 @@ class SQLite:
             self._connection.commit()
         except sqlite3.Error as error:
             self._connection.rollback()
+            tx.fail(_explained(self.path, error))
             self._fail(jobs, error)
             return
         for callback in tx.callbacks:
             callback()
         for (_, done), (result, raised) in zip(jobs, outcomes, strict=True):
-            done.set_exception(raised) if raised else done.set_result(result)
+            if not done.cancelled():  # a callback may have evicted its handler
+                done.set_exception(raised) if raised else done.set_result(result)
 
     def _take(self) -> list[Job]:
         jobs = [job for job in self._jobs if not job[1].cancelled()]
@@ -124,7 +138,7 @@ class SQLite:
 
 def _attempt(tx: _Transaction, work: Callable[[Transaction], Any], alone: bool) -> tuple[Any, Exception | None]:
     """Run one job of a shared commit. If it raises, only its own changes are dropped."""
-    callbacks = len(tx.callbacks)
+    callbacks, on_failure = len(tx.callbacks), len(tx.on_failure)
     if not alone:
         tx.execute("SAVEPOINT job")
     try:
@@ -134,6 +148,7 @@ def _attempt(tx: _Transaction, work: Callable[[Transaction], Any], alone: bool) 
     except Exception as error:
         tx.execute("ROLLBACK" if alone else "ROLLBACK TO job")
         del tx.callbacks[callbacks:]
+        tx.fail(error, on_failure)
         outcome = None, error  # type: ignore[assignment]
     if not alone:
         tx.execute("RELEASE job")

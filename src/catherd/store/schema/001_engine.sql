@@ -13,11 +13,15 @@ CREATE TABLE journal (
 );
 CREATE INDEX journal_by_task ON journal (run, task{and_id});
 
+-- `fresh` marks a run that nobody has begun. `strikes` counts the workers that died on a mailbox while its journal
+-- stood at `progress`. `shunned` is the version of the team that could not handle it.
 CREATE TABLE mailboxes (
     run TEXT NOT NULL, task TEXT NOT NULL, queue TEXT NOT NULL, epoch INTEGER NOT NULL, worker TEXT,
-    due {real}, busy INTEGER NOT NULL, mail INTEGER NOT NULL, PRIMARY KEY (run, task)
+    due {real}, busy INTEGER NOT NULL, mail INTEGER NOT NULL, fresh INTEGER NOT NULL DEFAULT 0,
+    strikes INTEGER NOT NULL DEFAULT 0, progress INTEGER, shunned TEXT, PRIMARY KEY (run, task)
 ) {clustered};
-CREATE INDEX mailboxes_by_due ON mailboxes (due) WHERE due IS NOT NULL;
+CREATE INDEX mailboxes_held ON mailboxes (worker) WHERE worker IS NOT NULL;
+CREATE INDEX mailboxes_by_due ON mailboxes (fresh, queue, due) WHERE worker IS NULL AND due IS NOT NULL;
 
 CREATE TABLE ledger (
     run TEXT NOT NULL, key TEXT NOT NULL, task TEXT NOT NULL, state TEXT NOT NULL, position INTEGER NOT NULL,
