@@ -31,8 +31,8 @@ async def calls(context: Context, run: str) -> None:
             else f"{'refused' if call['refused'] else 'failed'}: {brief(call['error'])}"
         )
         used = f" {brief(call['resources'])}" if call["resources"] else ""
-        text = f"{when} {call['task']} {call['agent']} {call['tool']}({brief(call['args'])}) {call['took']:g} s{used} → {end}"
-        return " ".join(text.splitlines())
+        who = f"{when} {call['task']} {call['agent']}"
+        return " ".join(f"{who} {call['tool']}({brief(call['args'])}) {call['took']:g} s{used} → {end}".splitlines())
 
     found = reading.calls(await _records(context, run))
     context.show(found, lambda: "\n".join(map(line, found)) or "No calls.")
