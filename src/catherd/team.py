@@ -245,7 +245,7 @@ class Team(SteppingIn, Together):
 
     async def _open(self) -> tuple[Engine, AsyncExitStack]:
         async with AsyncExitStack() as stack:
-            database, dispatcher = await self.backend.open(stack)
+            database, dispatcher = await self.backend.open(stack, self._models.shared)
             stack.push_async_callback(self._models.close)
             resources = Resources(self.definition.resources, self.env, self.folder)
             stack.push_async_callback(resources.close)

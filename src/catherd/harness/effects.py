@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 from catherd.bus.mailbox import Fenced
 from catherd.bus.post import Post
-from catherd.bus.workers import is_alive
 from catherd.harness import ledger
 from catherd.harness.ledger import Entry
 from catherd.harness.reviews import decision, raise_review, was_raised
@@ -189,7 +188,7 @@ async def _reconcile(
     task: Task, entry: Entry, reconcile: Callable[[str], Awaitable[Any]], timeout: float
 ) -> bool | None:
     """True or False where the user's function can tell. Its no is believed only if the call cannot be alive."""
-    alive = None if entry.error else is_alive(entry.worker)
+    alive = None if entry.error else task.mailbox.bus.is_alive(entry.worker)
     if not entry.error and alive is None:
         with task.paused():
             await asyncio.sleep(entry.at + timeout - time.time())
