@@ -22,6 +22,7 @@ from catherd.flow.stepping_in import SteppingIn
 from catherd.flow.together import Together
 from catherd.flow.working import DRAIN, SLOTS, working
 from catherd.harness.messages import Account, Decision, Review, RunMessage
+from catherd.insight.calls import artifacts
 from catherd.insight.trace import Trace
 from catherd.models.catalog import Catalog
 from catherd.spec import agent
@@ -193,6 +194,10 @@ class Team(SteppingIn, Together):
 
     async def trace(self, run_id: str) -> Trace:
         return Trace(await self._query(lambda tx: journal.of_run(tx, runs.find(tx, run_id))))
+
+    async def artifacts(self, run_id: str) -> dict[str, dict[str, bytes]]:
+        """The files that sandboxed code left, by task and by name."""
+        return artifacts(await self._query(lambda tx: journal.of_run(tx, runs.find(tx, run_id))))
 
     async def records(self, run_id: str, after: int = 0) -> list[Record]:
         """The run's journal, from a position on."""

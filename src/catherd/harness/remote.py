@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from catherd.harness.a2a import ask_a2a
 from catherd.harness.envelope import hops, sealed
 from catherd.harness.gate import Gate
 from catherd.harness.loop import declined
@@ -36,6 +37,8 @@ async def ask_remote(gate: Gate, idempotency_key: str) -> Answer | Failure:
         url, token = connect([agent.url, agent.token], task.run.env)
     except UsageError as error:
         raise NotDone(str(error)) from None
+    if agent.protocol == "a2a":
+        return await ask_a2a(gate, url, token, idempotency_key)
     message = Message(
         id=idempotency_key, kind="task", contract=contract.name, version=contract.version, payload=task.message.input
     )

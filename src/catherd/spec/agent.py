@@ -77,12 +77,15 @@ class Agent:
     memory: DeclaredMemory = None
     facts: Literal["read", "write"] | None = None
     url: str | None = None
+    protocol: Literal["a2a"] | None = None
     token: str | None = Field(default=None, exclude=True, repr=False)
     limits: Limits = field(default_factory=Limits)
 
     def __post_init__(self) -> None:
         if self.url and not self.url.startswith(("http://", "https://", "${{")):
             raise ValueError("`url` should start with http:// or https://")
+        if self.protocol and not self.url:
+            raise ValueError("an A2A agent needs a `url`")
         if self.url and self.body not in (None, remote):
             raise ValueError("an agent has `run` or `url`, not both")
         if self.url:
