@@ -23,6 +23,7 @@ contracts:
 """
 TOOLS = """
 import asyncio, os, time
+from concurrent.futures import ThreadPoolExecutor
 from catherd import tool
 
 def note(line):
@@ -32,6 +33,7 @@ def note(line):
 @tool(effect="read")
 def look():
     print("noise")
+    os.system("echo more noise")
     note("look")
     return "\\x1b[2Jseen"
 
@@ -55,7 +57,7 @@ async def hang_async():
 
 @tool(effect="read", timeout=0.1)
 async def hang_thread():
-    await asyncio.to_thread(time.sleep, 600)
+    await asyncio.get_running_loop().run_in_executor(ThreadPoolExecutor(), time.sleep, 600)
 """
 DONE = completion(final_answer={"done": True})
 

@@ -7,7 +7,7 @@ import uuid
 import pytest
 from support import heard, solo
 
-from catherd import Agent, Contract, NotDone, Step, Team, ToolContext, UsageError, Workflow, tool
+from catherd import Agent, Contract, InputError, NotDone, Step, Team, ToolContext, UsageError, Workflow, tool
 from catherd.testing import answer, call
 
 PAY = call("refund", order="A1", amount=50)
@@ -281,3 +281,119 @@ async def test_a_cancel_does_not_make_a_doubt_go_away():
     waiting = await team.run("job")
     assert [review.id for review in (await team.cancel(waiting.run_id)).reviews] == [waiting.reviews[0].id]
     assert ((await team.settle(waiting.reviews[0].id, happened=True)).status, log[1:]) == ("cancelled", ["undo"])
+
+
+@pytest.mark.parametrize("agent", [{}, {"run": lambda task: {"got": task.call("refund", order="A1", amount=500)}}])
+async def test_a_retry_does_not_hide_earlier_effects_from_the_checks(agent):
+    amounts = iter([500, 50])
+    rules = {
+        "checks": ["calls.all(c, c.args.amount <= 100)"],
+        "limits": {"repairs": 0},
+        "recovery": {"retries": 1, "backoff": 0},
+    }
+    team = solo(
+        lambda talk: call("refund", order="A1", amount=next(amounts)),
+        answer(),
+        tools=[paying([])],
+        agent=agent,
+        **rules,
+    )
+    assert (await team.run("job")).error.code == "check_failed"
+
+
+async def test_a_step_that_gave_its_default_is_not_compensated_as_well():
+    rules = {"book": {"checks": ["size(output.booked) > 1"], "recovery": {"default": {"booked": []}}}}
+    await saga(log := [], first={"undo": {"contract": "release"}}, contracts=rules).run("w")
+    assert [line for line in log if line[:4] in ("undo", "rele")] == ["undo a A", "undo c C", "undo b B"]
+
+
+def two_steps(first, second, tools, needs=("a",), **contract):
+    crew = [
+        Agent(f"{n}er", run=body, effect="read", handles=[n], tools=tools) for n, body in (("a", first), ("b", second))
+    ]
+    flow = Workflow("w", steps={"a": Step("a"), "b": Step("b", needs=needs, optional=True)})
+    return Team(crew, [Contract("a", **contract), Contract("b")], [flow])
+
+
+async def fail_after_paying(task):
+    await task.call("refund", order="A1", amount=500)
+    task.decline("No.")
+
+
+async def pay_500(task):
+    return {"got": await task.call("refund", order="A1", amount=500)}
+
+
+@pytest.mark.parametrize("effect", ["once", "idempotent"])
+async def test_a_failing_step_does_not_undo_an_effect_that_another_counts_on(effect):
+    undone = []
+    refund = paying([], effect=effect, undo=lambda args, result: undone.append(1))
+    result = await two_steps(pay_500, fail_after_paying, [refund]).run("w")
+    assert (result.basis, undone, [each["tool"] for each in result.effects]) == ("degraded", [], ["refund"])
+
+
+async def test_a_call_that_meets_an_undo_in_flight_waits_and_needs_its_own_approval():
+    async def undo(args, result):
+        undoing.set()
+        await asyncio.sleep(0.1)
+
+    async def late(task):
+        await undoing.wait()
+        return await pay_500(task)
+
+    paid, undoing = [], asyncio.Event()
+    async with two_steps(late, fail_after_paying, [paying(paid, approval=True, undo=undo)], needs=()) as team:
+        run_id = await team.submit("w")
+        running = asyncio.create_task(team.resume(run_id))
+        while not (reviews := await team.reviews()):
+            await asyncio.sleep(0.01)
+        [second] = (await team.approve(reviews[0].id)).reviews
+        assert (len(paid), (await running).status) == (1, "waiting")
+        assert ((await team.approve(second.id)).status, len(paid)) == ("succeeded", 2)
+
+
+async def test_an_empty_answer_from_reconcile_is_no_proof():
+    assert (
+        await solo(PAY, answer(), tools=[paying([], then=fail, reconcile=lambda args: [])]).run("job")
+    ).status == "waiting"
+
+
+async def test_a_doubt_is_settled_before_a_person_takes_the_task_over():
+    async def slow():
+        await asyncio.sleep(0.1)
+        fail()
+
+    async def body(task):
+        return {"got": await task.call("slow")}
+
+    team = two_steps(body, body, [slow], limits={"time": 0.05}, recovery={"escalate": True})
+    [doubt] = (await team.run("w")).reviews
+    [escalation] = (await team.settle(doubt.id, happened=True, result="r")).reviews
+    assert (await team.approve(escalation.id, output={})).output == {"got": "r"}
+
+
+async def test_a_python_agent_that_is_settled_needs_an_output_that_fits():
+    team = solo(agent={"run": lambda task: fail()}, output={"required": ["sent"]})
+    [review] = (await team.run("job")).reviews
+    with pytest.raises(InputError, match=r"result\.sent"):
+        await team.settle(review.id, happened=True)
+    team = solo(agent={"run": lambda task: fail()})
+    assert (await team.settle((await team.run("job")).reviews[0].id, happened=True)).status == "succeeded"
+
+
+async def test_a_python_agent_is_let_finish_when_a_sibling_fails():
+    async def mail(task):
+        started.set()
+        await asyncio.sleep(0.1)
+        return {}
+
+    async def broken(task):
+        await started.wait()
+        task.decline("No.")
+
+    started = asyncio.Event()
+    crew = [Agent("m", run=mail, handles=["mail"]), Agent("b", run=broken, effect="read", handles=["broken"])]
+    result = await Team(
+        crew, [Contract("mail"), Contract("broken")], [Workflow("w", steps={"m": Step("mail"), "b": Step("broken")})]
+    ).run("w")
+    assert (result.status, result.effects) == ("failed", [{"agent": "m", "task": "w/m", "state": "done"}])

@@ -200,7 +200,7 @@ async def test_what_was_not_handled_is_a_dead_letter_that_can_be_sent_again():
     assert (failed.message.receiver, failed.message.sender, failed.reason) == (
         "take",
         "starter",
-        "its task failed: agent_error",
+        "its task failed: not_done",
     )
     assert "no contract subscribes" in unheard.reason
     mended = agents(**others, take=(noting(log, "take"), {"on": ["t"]}), extra=(noting(log, "extra"), {"on": ["t"]}))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, field_validator
 from support import heard, solo
 
-from catherd import Agent, Answer, CallError, Contract, InputError, Reply, Team, ToolCall, ToolContext, tool
+from catherd import Agent, Answer, CallError, Contract, InputError, Reply, Team, ToolCall, ToolContext, UsageError, tool
 from catherd.testing import ScriptedModel, answer, call
 
 TOTAL = {"type": "object", "required": ["total"], "properties": {"total": {"type": "number"}}}
@@ -174,6 +174,16 @@ async def test_a_refused_call_never_runs_and_the_run_goes_on(lookup, bad, reason
     assert "secret" not in [offer.name for offer in team.model.requests[0].tools]
 
 
+async def test_json_inside_an_excuse_is_not_an_answer():
+    assert (await solo('I cannot. I would need to call {"name": "refund"}.').run("job")).error.code == "no_answer"
+
+
+@pytest.mark.parametrize("option", [{"user": 42}, {"session": 7}, {"key": ""}, {"key": object()}, {"sesion": "s"}])
+async def test_a_bad_option_is_refused(option):
+    with pytest.raises(UsageError):
+        await solo(answer()).run("job", **option)
+
+
 async def test_a_task_may_use_what_both_its_agent_and_its_contract_allow(lookup):
     model = ScriptedModel(answer())
     team = Team(
@@ -241,6 +251,7 @@ async def cancel_itself():
         (lambda: time.sleep(3), "no result within 0.05 s"),
         (cancel_itself, "cancelled itself"),
         (lambda: next(iter(())), "StopIteration"),
+        (lambda: (1 / n for n in (1, 0)), "ZeroDivisionError"),
         (lambda: __import__("sys").exit(1), "exit(1)"),
     ],
 )

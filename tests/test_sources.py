@@ -54,7 +54,7 @@ async def test_no_path_reaches_anything_else(path, tmp_path):
 
 @pytest.mark.parametrize("path", [".env", "kb/.env", ".catherd/store.db", ".catherd/store.db-wal"])
 async def test_not_even_the_widest_grant_covers_secrets_or_the_store(path):
-    assert (await use("read_file", ["**", ".*", "*/.*", ".catherd/*"], path=path)).startswith("Failed: unknown file")
+    assert (await use("read_file", ["**", "*/*"], path=path)).startswith("Failed: unknown file")
 
 
 @pytest.mark.parametrize(
@@ -94,6 +94,9 @@ async def test_a_run_can_bring_its_own_files(tmp_path_factory):
         ({"kb": "nothing.md"}, "no file"),
         ({"kbb": own}, "did you mean 'kb'"),
         ({"kb": ".env"}, "no file"),
+        ({"kb": ".*"}, "no file"),
+        ({"kb": ".catherd/*"}, "no file"),
+        ({"kb": [own, "typo.md"]}, "no file"),
     ):
         with pytest.raises(UsageError, match=cause):
             await team.run("job", sources=swap)

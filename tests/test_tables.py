@@ -52,6 +52,7 @@ SAVED = {
     "spaces.csv": CLEAN.replace(",", " , "),
     "joined.csv": CLEAN.replace("Größe", "category,amount\nGröße"),
     "index.csv": ",category,amount\n" + "".join(f"{n},{line}\n" for n, line in enumerate(CLEAN.splitlines()[1:])),
+    "columns.json": json.dumps({key: {str(n): row[key] for n, row in enumerate(RECORDS)} for key in RECORDS[0]}),
     "list.json": json.dumps(RECORDS),
     "wrapped.json": json.dumps({"total": 3, "rows": RECORDS}, indent=2),
     "lines.jsonl": "\n\n".join(map(json.dumps, RECORDS)).encode("utf-8-sig"),
@@ -92,6 +93,11 @@ def test_a_spreadsheet_with_a_title_and_parquet():
         ("category;amount\nx;1.234\n", "set `decimal`"),
         ("category,amount\nx,$1\ny,€1\n", "several currencies"),
         ("category,Category\nx,y\n", "two columns"),
+        (CLEAN + "Total amount,3 €\nx,1\n", "line 5 .* looks like a total"),
+        (CLEAN + ",1203.75\n", "line 5 .* looks like a total"),
+        ("Report,Week 12\n\ncategory,amount\nx,1\n", "could be the header"),
+        ('category\tamount\n"it broke\t1\nsize 5"\t2\n', "quote on line 2"),
+        ("category,amount\nx,12E34\n", "not a number"),
         ("1,2\n3,4\n", "where the header should be"),
         ("categroy,amount\nx,1\n", "did you mean 'categroy'"),
     ],
@@ -107,6 +113,12 @@ def test_options_settle_what_the_file_leaves_open(write):
     assert aggregate({"path": "t.csv", "decimal": ",", "skip_footer": 1}) == [
         {"category": "x", "count": 1, "sum": 1234}
     ]
+
+
+def test_versions_and_telephone_numbers_are_not_merged_as_numbers(write):
+    write({"t.csv": "version,phone,note\n3.1,+4930123456,don’t\n3.10,+4930123456,don’t\n".encode("cp1252")})
+    assert [row["version"] for row in aggregate("t.csv", group_by="version")] == ["3.1", "3.10"]
+    assert aggregate("t.csv", group_by="phone", where={"note": "don’t"}) == [{"phone": "+4930123456", "count": 2}]
 
 
 def test_codes_stay_text_and_filters_match_by_value(write):

@@ -82,7 +82,7 @@ async def test_a_workflow_that_handles_a_contract_is_checked_and_can_be_a_step()
         (double("input.nothing"), "bad_expression", "nothing"),
         (double("input", when="input.n"), "bad_expression", "true or false"),
         (Step("double", for_each="input.n"), "bad_expression", "must give a list"),
-        (double("{'n': -1}"), "agent_error", "negative"),
+        (double("{'n': -1}"), "not_done", "negative"),
     ],
 )
 async def test_a_failure_says_where_the_workflow_stopped(step, code, text):

@@ -1,3 +1,3 @@
-from catherd.cli import main
+from catherd.cli import run
 
-main()
+run()

@@ -36,6 +36,7 @@ from catherd.spec.lint import lint
 from catherd.spec.load import Loader, team_folder
 from catherd.spec.settings import environment
 from catherd.spec.threads import block
+from catherd.spec.values import brief
 from catherd.spec.workflow import Workflow
 from catherd.store.database import Transaction
 from catherd.tools.builtin import builtins, declare
@@ -284,6 +285,12 @@ class Team(SteppingIn, Together):
     async def _prepare(self, request: RunMessage, options: RunOptions) -> RunMessage:
         for option in options.keys() - RunOptions.__annotations__.keys():
             raise UsageError(unknown("option", option, RunOptions.__annotations__))
+        for option in ("user", "session", "key", "model"):
+            value = options.get(option)
+            if value is not None and not (isinstance(value, str) and 0 < len(value) <= 500 and value.isprintable()):
+                raise UsageError(
+                    f"`{option}` should be text of 1 to 500 printable characters, not {brief(repr(value), 60)}"
+                )
         request.user, request.labels = options.get("user") or runs.login(), options.get("labels")
         request.session, request.model = options.get("session"), options.get("model")
         request.accounts = options.get("accounts", [])

@@ -1,7 +1,9 @@
 """The command line. Each command is a call on `Team`, and imports what it needs only when it runs."""
 
 import io
+import os
 import sys
+import threading
 from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any
@@ -35,6 +37,17 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+
+
+def run() -> None:
+    """The program. Python waits at exit for the threads that a hung tool started, so that wait is cut short."""
+    try:
+        main()
+    except SystemExit as end:
+        timer = threading.Timer(3, os._exit, [end.code if isinstance(end.code, int) else 1])
+        timer.daemon = True
+        timer.start()
+        raise
 
 
 for _module in iter_modules(commands.__path__):

@@ -3,8 +3,8 @@
 import functools
 import os
 import sys
-from collections.abc import Callable, Coroutine
-from contextlib import redirect_stdout
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -68,6 +68,14 @@ class Context:
         click.echo(msgspec.json.format(encode(data)).decode() if self.as_json else safe(text()), file=self.out)
 
 
+@contextmanager
+def _own_output() -> Iterator[Any]:
+    """Keep standard output for the data. What users' code prints, or the programs that it starts, goes to errors."""
+    with open(os.dup(1), "w", encoding="utf-8", errors="backslashreplace") as out, redirect_stdout(sys.stderr):
+        os.dup2(2, 1)
+        yield out
+
+
 def command(function: Callable[..., Coroutine[Any, Any, int | None]]) -> click.Command:
     """Make a command of an async function that takes a Context and gives the exit status."""
 
@@ -75,10 +83,9 @@ def command(function: Callable[..., Coroutine[Any, Any, int | None]]) -> click.C
     def run(where: str, profile: str | None, as_json: bool, **options: Any) -> None:
         from catherd.spec.threads import block
 
-        context = Context(where, profile, as_json, sys.stdout)
         try:
-            with redirect_stdout(sys.stderr):  # what users' code prints must not spoil the data
-                status = block(function(context, **options))
+            with _own_output() as out:
+                status = block(function(Context(where, profile, as_json, out), **options))
         except KeyboardInterrupt:
             click.echo(
                 "Interrupted. `catherd runs` lists what is unfinished, and `catherd resume` carries it on.", err=True

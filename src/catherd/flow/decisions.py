@@ -33,6 +33,8 @@ def valid_value(review: Review, value: Any) -> Any:
         raise InputError([f"{name}: {error}"]) from None
     if value is None and review.kind != "in_doubt" and review.args is not None:
         return None  # it is accepted as it was put
+    if value is None and review.kind == "in_doubt" and review.schema:
+        value = {}  # the output of an agent that has nothing to tell
     if review.kind == "approval":
         value = review.args | value if isinstance(value, dict) else value
     if review.schema is not None and (problems := Schema(review.schema).problems(value, name)):

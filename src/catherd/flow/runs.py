@@ -51,7 +51,7 @@ class Result(msgspec.Struct, kw_only=True):
     error: Error | None = None
     reviews: list[Review] = []
     usage: Usage = msgspec.field(default_factory=Usage)
-    effects: list[dict[str, Any]] = []  # those that still stand after a failure
+    effects: list[dict[str, Any]] = []  # those that still stand, where the result is not a verified one
     report: Report | None = None
 
 
@@ -161,7 +161,7 @@ async def handle_run(run: Run, mailbox: Mailbox) -> None:
     def finish(post: Post) -> None:
         tx = post.tx
         result.usage = usage(tx, run.id)
-        result.effects = saga.standing(ledger.entries(tx, run.id)) if result.error else []
+        result.effects = saga.standing(ledger.entries(tx, run.id)) if result.basis != "verified" else []
         tx.execute(
             "UPDATE runs SET status = ?, finished = ?, result = ? WHERE id = ?",
             result.status,

@@ -1,6 +1,7 @@
 """Undoing: settle what is in doubt, then take the effects back, newest first."""
 
 import copy
+from functools import partial
 from typing import Any
 
 from catherd.bus.post import Post
@@ -16,27 +17,43 @@ from catherd.spec.tool import Tool
 from catherd.spec.values import brief, digest
 
 
-async def undo(task: Task) -> None:
-    """Undo the effects of a task and of all below it, which must have ended. Safe to run again after a crash."""
-    task.undoing = True
-    for entry in await _entries(task):
+async def settle_doubts(task: Task) -> None:
+    """Leave no effect of a task, or of those below it, in doubt. They must have ended."""
+    was_undoing, task.undoing = task.undoing, True
+    for entry in await task.mailbox.commit(lambda post: _entries(post, task)):
         tool = _tool(task, entry)
         if entry.state == "started" and entry.idempotent and not (tool and tool.undo):
-            await task.mailbox.commit(lambda post, entry=entry: ledger.move(post, task.id, entry, "unknown"))  # type: ignore[misc]
+            await task.mailbox.commit(partial(ledger.move, by=task.id, entry=entry, state="unknown"))
         elif entry.state == "started" or (entry.state == "unknown" and tool and tool.undo):
             reconcile = tool and tool.reconcile and bind(task, tool.reconcile, {}, copy.deepcopy(entry.args))
             await effects.settle(task, entry, reconcile, tool.timeout if tool else None)
-    done = [entry for entry in await _entries(task) if entry.state == "done"]
-    compensated: set[str] = set()
-    for entry in reversed(done):
+    task.undoing = was_undoing
+
+
+async def undo(task: Task) -> None:
+    """Undo the effects of a task and of all below it, which must have ended. Safe to run again after a crash."""
+
+    def claim(post: Post) -> list[Entry]:
+        # From here on, another task that wants one of these effects waits, and is not told that it is done.
+        found = [entry for entry in _entries(post, task) if entry.state in ("done", "undoing")]
+        for entry in found:
+            entry.state = "undoing"
+            ledger.save(post, entry)
+        return found
+
+    task.undoing = True
+    await settle_doubts(task)
+    compensated: dict[str, bool] = {}
+    for entry in reversed(await task.mailbox.commit(claim)):
         # A step's own compensation stands in for the undos of the effects inside it.
-        if any(top in compensated for top in _lineage(entry.task)):
-            continue
-        if entry.kind == "step":
-            compensated.add(entry.task)
-            await _mark(task, entry, await _compensate(task, entry))
-        elif (tool := _tool(task, entry)) and tool.undo:
-            await _mark(task, entry, await _take_back(task, entry, tool))
+        if outer := [compensated[top] for top in _lineage(entry.task) if top in compensated]:
+            await _mark(task, entry, outer[0])
+        elif entry.kind == "step":
+            compensated[entry.task] = await _compensate(task, entry)
+            await _mark(task, entry, compensated[entry.task])
+        else:
+            tool = _tool(task, entry)
+            await _mark(task, entry, bool(tool and tool.undo and await _take_back(task, entry, tool)))
 
 
 def standing(entries: list[Entry]) -> list[dict[str, Any]]:
@@ -60,8 +77,8 @@ def _is_compensating(entry: Entry) -> bool:
     return entry.kind == "undo" or any(part.startswith(UNDO) for part in entry.task.split("/"))
 
 
-async def _entries(task: Task) -> list[Entry]:
-    found = await task.mailbox.commit(lambda post: ledger.entries(post.tx, post.run, task.id))
+def _entries(post: Post, task: Task) -> list[Entry]:
+    found = ledger.entries(post.tx, post.run, task.id)
     found = [entry for entry in found if not entry.inherited]
     is_inside = UNDO in task.id  # a compensating task that fails takes back its own part
     return [entry for entry in found if entry.kind != "undo" and (is_inside or not _is_compensating(entry))]
@@ -107,9 +124,9 @@ async def _compensate(task: Task, entry: Entry) -> bool:
 
 async def _mark(task: Task, entry: Entry, is_undone: bool) -> None:
     def work(post: Post) -> None:
-        for each in ledger.entries(post.tx, post.run, entry.task) if entry.kind == "step" else [entry]:
-            if each.state == "done":
-                ledger.move(post, task.id, each, "undone")
+        current = ledger.find(post.tx, post.run, entry.key) or entry
+        for each in ledger.entries(post.tx, post.run, entry.task) if entry.kind == "step" and is_undone else [current]:
+            if each.state == "undoing":
+                ledger.move(post, task.id, each, "undone" if is_undone else "done")
 
-    if is_undone:
-        await task.mailbox.commit(work, sync=True)
+    await task.mailbox.commit(work, sync=is_undone)

@@ -19,6 +19,7 @@ from catherd.flow.workflow import Flow
 from catherd.harness.alerts import Pace
 from catherd.harness.attempts import UNWELL, attempts
 from catherd.harness.briefing import is_chat, keep_chat
+from catherd.harness.budget import charge_unanswered
 from catherd.harness.memory import keep
 from catherd.harness.messages import Account, Basis, Error, Evidence, Report, Stop, TaskMessage, Value, Verdict
 from catherd.harness.reviews import decision, raise_review, void_reviews
@@ -64,6 +65,7 @@ async def handle_task(run: Run, mailbox: Mailbox) -> None:
     def finish(post: Post) -> None:
         if report.basis != "verified":
             void_reviews(post, task.id)
+            charge_unanswered(post, task)
         _leave_behind(post, task, report)
         post.send(parent, REPORT + name, "report", report)
 
@@ -174,6 +176,7 @@ async def _recover(task: Task, contract: Contract, failed: Failed) -> Report:
     report, recovery, error = failed.report, contract.recovery, failed.report.error or Error(code="", message="")
     task.time_limit = None  # it may be what failed, and nothing below is work
     if (recovery.escalate or error.code == "escalated") and not failed.is_final:
+        await saga.settle_doubts(task)
         question = (
             f"Task {task.id} failed ({error.code}): {brief(error.message, 2000)}. Give its output, or let it fail."
         )
@@ -192,6 +195,7 @@ async def _recover(task: Task, contract: Contract, failed: Failed) -> Report:
     if is_default or (task.message.optional and not failed.is_final):
         await saga.undo(task)
     if is_default:
+        report.undone = True
         announce(task, "degraded", {"task": task.id, "contract": contract.name, "error": msgspec.to_builtins(error)})
         return _replaced(
             report, recovery.default, "degraded", f"The default answer, after {error.code}: {brief(error.message)}"

@@ -143,7 +143,7 @@ class Flow:
         """A finished step with an `undo` is an effect, and takes its place in the ledger."""
         name, index = _parts(child)
         task, step, key = self.task, self.workflow.steps[name], f"compensation:{child}"
-        if step.undo is None or key in task.mailbox.records:
+        if step.undo is None or report.undone or key in task.mailbox.records:
             return
         child_id = self.children.id(child)
         entry = ledger.Entry(

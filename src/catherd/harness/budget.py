@@ -7,16 +7,19 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from catherd.bus.post import Post
-from catherd.harness.messages import Account, Asked, Usage
+from catherd.harness.messages import Account, Asked, Replied, Usage
 from catherd.harness.task import Task
 from catherd.models.base import Conversation, Model, Reply
+from catherd.spec.agent import Agent
+from catherd.spec.contract import Contract
 from catherd.spec.errors import Failure
-from catherd.spec.limits import WAIT
+from catherd.spec.limits import TASK_DEFAULTS, WAIT
 from catherd.spec.models import Price
 from catherd.store.database import Transaction
 
 REPLY_CAP = 4096  # reserved for a reply when the model's settings give no max_tokens
 SMALLEST_REPLY = 16
+PATIENCE = 5.0  # with what other runs hold, since their processes may have died
 _ADD = (
     "INSERT INTO counters VALUES (?, ?, ?, ?) ON CONFLICT (account, name)"
     " DO UPDATE SET used = counters.used + excluded.used, held = counters.held + excluded.held"
@@ -66,14 +69,26 @@ class Budget:
     def __init__(self, task: Task) -> None:
         self._task = task
         self.caps: Mapping[str, float] = {}
+        self._agent: str | None = None
         self._used: dict[str, float] = defaultdict(float)
+
+    def assign(self, agent: Agent, contract: Contract) -> None:
+        """The contract's limits hold over all attempts. An agent's, and the defaults, hold for that agent's own."""
+        if agent.name != self._agent:
+            self._agent, whole = agent.name, contract.limits.caps
+            own = {name: cap for name, cap in TASK_DEFAULTS.items() if name not in whole} | agent.limits.caps
+            self.caps = whole | {
+                name: min(self._used[name] + cap, whole.get(name, math.inf)) for name, cap in own.items()
+            }
 
     async def reserve(self, key: str, talk: Conversation, model: Model) -> Asked:
         """Journal a model call with its allowance, once there is room for it."""
         task, began, pause = self._task, time.monotonic(), 0.005
         while True:
             task.guard()
-            found = await task.mailbox.commit(lambda post: self._reserve(post, key, talk, model))
+            found = await task.mailbox.commit(
+                lambda post: self._reserve(post, key, talk, model, time.monotonic() - began)
+            )
             if isinstance(found, Failure):
                 raise found
             if found:
@@ -148,7 +163,7 @@ class Budget:
     def _amounts(self, tool: str, agent: str) -> dict[str, float]:
         return {"tool_calls": 1, f"calls.{tool}": 1, f"calls.{agent}": 1}
 
-    def _reserve(self, post: Post, key: str, talk: Conversation, model: Model) -> Asked | Failure | None:
+    def _reserve(self, post: Post, key: str, talk: Conversation, model: Model, waited: float) -> Asked | Failure | None:
         """None means that there may be room once other tasks have settled."""
         task, names = self._task, ("model_calls", "tokens", "cost")
         if reason := task.reason_to_end():
@@ -164,9 +179,11 @@ class Budget:
             if price is None and any(line[1] == "cost" for line in metered):
                 return Failure("budget", f"there is a limit on cost, and model '{model.name}' has no known price")
             asked.prompt, asked.cap = talk.estimate(), asked.cap or REPLY_CAP
-            for _, name, label, cap, used, _ in metered:
+            for account, name, label, cap, used, held in metered:
                 if (room := _room(name, cap - used, asked.prompt, price)) < SMALLEST_REPLY:
                     return exhausted(label, name, cap)
+                if waited > PATIENCE and not account.startswith(task.run.id):
+                    room = max(_room(name, cap - used - held, asked.prompt, price), SMALLEST_REPLY)
                 asked.cap = int(min(asked.cap, room))
             if any(
                 _room(name, cap - used - held + 1e-12, asked.prompt, price) < asked.cap
@@ -193,3 +210,13 @@ def _room(name: str, left: float, prompt: int, price: Price | None) -> float:
 def unanswered(asked: Asked) -> Reply:
     """What is charged for a call whose reply never came."""
     return Reply(input_tokens=asked.prompt, output_tokens=asked.cap or 0 if asked.prompt else 0, cost=asked.cost)
+
+
+def charge_unanswered(post: Post, task: Task) -> None:
+    """Settle the calls that a crash left open, where the task was stopped before its replay came to them."""
+    for record in task.mailbox.mail:
+        stem, _, number = record.key.rpartition(".ask")
+        if record.kind == "ask" and (key := f"{stem}.reply{number}") not in task.mailbox.records:
+            reply = unanswered(asked := record.read(Asked))
+            task.mailbox.write(key, "reply", Replied(reply=reply, took=0.0, clock=task.clock, lost=True))
+            Budget(task).settle(post, asked, Usage.of(reply))

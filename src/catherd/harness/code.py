@@ -202,7 +202,9 @@ async def _run_body(gate: Gate, attempt: str, act: Any, cancellable: bool) -> di
         except (Failure, StoreError, Fenced):
             raise
         except Exception as error:
-            raise Failure("agent_error", effects.explain(error)) from None
+            raise Failure(
+                "not_done" if isinstance(error, NotDone) and not agent.url else "agent_error", effects.explain(error)
+            ) from None
     await taint.clear_body(task, agent, gate.contract)
     effect = effects.Effect(
         key, "agent", agent.name, None, act, None, agent.effect == "idempotent", cancellable=cancellable
@@ -210,12 +212,16 @@ async def _run_body(gate: Gate, attempt: str, act: Any, cancellable: bool) -> di
     entry = await effects.perform(task, attempt, effect)
     if entry.state != "done":
         task.guard()
-        raise Failure("agent_error", entry.error or "it did not run")
+        is_own_word = entry.state == "not_done" and not entry.settled and not agent.url
+        raise Failure("not_done" if is_own_word else "agent_error", entry.error or "it did not run")
     return {"output": entry.result} if entry.settled else dict(entry.result)
 
 
 def _recall(gate: Gate, attempt: str) -> None:
     """A body that is not run again still made its calls, and the checks must see them."""
     for record in list(gate.task.mailbox.records.values()):
-        if record.kind == "call" and record.key.startswith(f"{attempt}.") and record.key not in gate.task.calls:
-            gate.recall(record.key, record.read(Call))
+        if record.kind == "call" and record.key not in gate.task.calls:
+            if record.key.startswith(f"{attempt}."):
+                gate.recall(record.key, record.read(Call))
+            elif gate.agent.effect == "once" and (call := record.read(Call)).agent == gate.agent.name:
+                gate.task.calls[record.key] = call  # from the attempt in which the body ran

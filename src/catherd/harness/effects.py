@@ -12,11 +12,12 @@ from catherd.bus.post import Post
 from catherd.harness import ledger
 from catherd.harness.ledger import Entry
 from catherd.harness.reviews import decision, raise_review, was_raised
-from catherd.harness.task import Overrun, Task
+from catherd.harness.task import Overrun, Stopped, Task
 from catherd.spec.errors import Failure, NotDone, StoreError, UsageError, describe
 from catherd.spec.values import brief, decode, digest, lenient
 
 MAX_RESULT = 64_000_000
+GRACE = 30.0  # for a Python agent to finish, once its task has been stopped
 
 # Calls that overran their timeout and may still be going on in this process.
 _lingering: dict[tuple[str, str], "asyncio.Future[Any]"] = {}
@@ -48,8 +49,13 @@ def explain(error: BaseException) -> str:
 
 
 async def already_done(task: Task, key: str) -> Entry | None:
-    entry = await task.mailbox.commit(lambda post: _look_up(post, key))
-    return entry if entry and entry.state == "done" else None
+    """An effect that is done, and that will now stay done for as long as this task counts on it."""
+
+    def work(post: Post) -> Entry | None:
+        entry = _look_up(post, key)
+        return _share(post, task, entry) if entry and entry.state == "done" else None
+
+    return await task.mailbox.commit(work)
 
 
 async def perform(task: Task, step: str, effect: Effect) -> Entry:
@@ -63,7 +69,7 @@ async def perform(task: Task, step: str, effect: Effect) -> Entry:
                 continue
             if is_ours:
                 await _act(task, entry, effect)
-        if entry.state == "started" and entry.task != task.id and not task.undoing:
+        if _is_with_another(task, entry):
             await task.suspend()
         elif entry.state == "started":
             happened = await settle(task, entry, effect.reconcile, effect.timeout)
@@ -83,7 +89,10 @@ async def settle(
     if reconcile and not was_raised(task, subject):
         happened = await _reconcile(task, entry, reconcile, timeout or 0.0)
     if happened is None:
-        review = raise_review(task, subject, "in_doubt", _question(entry), tool=entry.name, args=entry.args)
+        about: dict[str, Any] = {"tool": entry.name, "args": entry.args}
+        if entry.kind == "agent" and not task.undoing:  # its result is the task's output
+            about["schema"] = task.run.definition.resolve(task.message.contract)[0].output.json
+        review = raise_review(task, subject, "in_doubt", _question(entry), **about)
         made = await decision(task, review)
         happened, entry.result, entry.settled = made.yes, made.value, True
     if (call := _lingering.get((task.run.id, entry.key))) and not happened:
@@ -107,19 +116,29 @@ def _look_up(post: Post, key: str) -> Entry | None:
     return ledger.find(post.tx, post.run, entry.result) if entry and entry.state == "alias" else entry
 
 
+def _share(post: Post, task: Task, entry: Entry) -> Entry:
+    """Both tasks count on the effect, so only the failure of one above both may undo it."""
+    if not task.undoing and (above := posixpath.commonpath([entry.task, task.id])) != entry.task:
+        entry.task = above
+        ledger.save(post, entry)
+    return entry
+
+
+def _is_with_another(task: Task, entry: Entry) -> bool:
+    return entry.state in ("started", "undoing") and entry.task != task.id and not task.undoing
+
+
 def _start(post: Post, task: Task, step: str, effect: Effect) -> tuple[Entry | None, bool]:
     """The effect's entry, and whether this call is to act. No entry means that the task must end."""
     found = _look_up(post, effect.key)
-    if found and found.key != effect.key and found.state not in ("started", "done"):
+    if found and found.key != effect.key and found.state not in ("started", "done", "undoing"):
         found = None  # the edited call no longer stands for this one
     if found and found.state == "done" and (found.step == step or not effect.idempotent):
-        if found.task != task.id and not task.undoing:
-            # Both tasks now count on it, so only the failure of one above both may undo it.
-            found.task = posixpath.commonpath([found.task, task.id])
-            ledger.save(post, found)
+        return _share(post, task, found), False
+    if found and found.state == "started" and found.task == task.id and not effect.idempotent:
         return found, False
-    if found and found.state == "started" and (found.task != task.id or not effect.idempotent):
-        if found.task != task.id and task.id not in found.waiting:
+    if found and _is_with_another(task, found):
+        if task.id not in found.waiting:
             found.waiting.append(task.id)
             ledger.save(post, found)
         return found, False
@@ -135,8 +154,8 @@ def _start(post: Post, task: Task, step: str, effect: Effect) -> tuple[Entry | N
             found.round + (found.state == "undone"),
             found.waiting,
         )
-        if found.state in ("done", "unknown"):
-            entry.result = found.result
+        if found.state in ("done", "unknown", "started"):
+            entry.result, entry.before = found.result, found.before if found.state == "started" else found.task
     if effect.proposed:
         alias, entry.proposed = effect.proposed
         if alias != effect.key and not ledger.find(post.tx, post.run, alias):
@@ -151,16 +170,23 @@ def idempotency_key(task: Task, entry: Entry) -> str:
     return digest(task.run.id, entry.key, entry.round)
 
 
+async def _outcome(task: Task, call: "asyncio.Future[Any]", effect: Effect) -> Any:
+    """An effect in flight is let finish. A Python agent has no timeout of its own, so its task's limits end it."""
+    try:
+        try:
+            return await task.attend(asyncio.shield(call), effect.timeout, firm=effect.timeout is not None)
+        except Stopped:
+            return await task.attend(asyncio.shield(call), GRACE, firm=True)
+    finally:
+        if effect.cancellable:
+            call.cancel()
+
+
 async def _act(task: Task, entry: Entry, effect: Effect) -> None:
     state: ledger.State
     call = asyncio.ensure_future(effect.act(idempotency_key(task, entry)))
     try:
-        # An effect in flight is let finish. A Python agent has no timeout of its own, so its task's limits end it.
-        work = call if effect.cancellable else asyncio.shield(call)
-        entry.result, state = (
-            as_result(await task.attend(work, effect.timeout, firm=effect.timeout is not None)),
-            "done",
-        )
+        entry.result, state = as_result(await _outcome(task, call, effect)), "done"
     except (StoreError, Fenced):
         raise
     except NotDone as error:
@@ -181,6 +207,9 @@ def _finish(post: Post, task: Task, entry: Entry, state: ledger.State) -> None:
     if state == "started":
         ledger.save(post, entry)
     else:
+        if entry.before is not None:
+            entry.task = posixpath.commonpath([entry.before, entry.task])
+            state = "unknown" if state == "not_done" else state
         ledger.move(post, task.id, entry, state)
 
 
@@ -200,7 +229,7 @@ async def _reconcile(
         return None
     if found is not None and found is not False:
         entry.result = as_result(found)
-        return True
+        return True if entry.result else None  # an empty list may well be a query that found nothing
     return None if alive or (entry.error or "").startswith("no result within") else False
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from catherd.harness.messages import Call
 from catherd.harness.task import Task
 from catherd.spec.expression import Expression
 from catherd.spec.threads import in_thread
@@ -10,17 +11,39 @@ from catherd.tools.sources import Files
 
 
 def evidence(task: Task) -> dict[str, Any]:
-    calls = [call for call in task.calls.values() if not call.refused]
+    calls: list[Call] = []
+    for call in (*_earlier_effects(task), *task.calls.values()):
+        # An effect that was asked for twice happened once.
+        if not call.refused and not (
+            call.again and any(c.ok and (c.tool, c.args) == (call.tool, call.args) for c in calls)
+        ):
+            calls.append(call)
     return {
         "input": task.message.input,
         "sources": task.run.sources,
-        "calls": [
-            {"tool": c.tool, "args": c.args, "ok": c.ok, "result": c.result, "error": c.error}
-            for c in calls
-            if not c.again or c.ok
-        ],
+        "calls": [{"tool": c.tool, "args": c.args, "ok": c.ok, "result": c.result, "error": c.error} for c in calls],
         "results": {call.tool: call.result for call in calls if call.ok},
     }
+
+
+def _earlier_effects(task: Task) -> list[Call]:
+    """What an earlier attempt read is forgotten, but what it did still stands, and the checks must see it."""
+    if "2.attempt" not in (records := task.mailbox.records):
+        return []
+    tools, current = (
+        task.run.definition.tools,
+        max(int(r.key.partition(".")[0]) for r in records.values() if r.kind == "attempt"),
+    )
+    older = [
+        r
+        for r in records.values()
+        if r.kind == "call" and r.key not in task.calls and not r.key.startswith(f"{current}.")
+    ]
+    return [
+        call
+        for record in older
+        if (call := record.read(Call)).ok and call.tool in tools and tools[call.tool].effect != "read"
+    ]
 
 
 async def load_tables(task: Task, expressions: Iterable[Expression], granted: Iterable[Files] = ()) -> None:

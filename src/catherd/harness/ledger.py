@@ -10,7 +10,7 @@ from catherd.harness.messages import Value
 from catherd.spec.values import encode
 from catherd.store.database import Transaction
 
-State = Literal["started", "done", "not_done", "unknown", "undone", "alias"]
+State = Literal["started", "done", "not_done", "unknown", "undoing", "undone", "alias"]
 
 
 class Entry(Value):
@@ -25,6 +25,7 @@ class Entry(Value):
     error: str | None = None
     idempotent: bool = False
     proposed: Any = None  # the model's arguments, where a person changed them
+    before: str | None = None  # the task that counts on an earlier try of this idempotent effect
     settled: bool = False  # the result came from a person
     inherited: bool = False  # from the run that this one revises, and not this one's to undo
     worker: str = ""

@@ -210,6 +210,7 @@ class Report(Value):
     tainted: list[str] = []
     usage: Usage = msgspec.field(default_factory=Usage)
     seconds: float = 0.0
+    undone: bool = False  # it gave its default answer, and took its own effects back
     same_as: str | None = None  # the identical task that did the work
     error: Error | None = None
 

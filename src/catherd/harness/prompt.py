@@ -116,7 +116,10 @@ def answer_in_text(text: str, output: Schema) -> Answer | None:
     if output.json.get("type") == "string":
         return Answer(text) if text else None
     spans = [text[text.find(a) : text.rfind(b) + 1] for a, b in ("{}", "[]") if a in text]
-    for candidate in (text, *_FENCED.findall(text)[-1:], *spans):
+    # JSON inside prose may be an example or an excuse, and a schema that takes any object cannot tell.
+    is_loose = not output.json.keys() & {"properties", "required", "items"}
+    fenced = _FENCED.findall(text)[-1:]
+    for candidate in (text, *fenced, *(() if is_loose else spans)):
         try:
             return Answer(decode(candidate))
         except (msgspec.DecodeError, RecursionError):

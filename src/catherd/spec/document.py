@@ -73,7 +73,11 @@ class Documents:
         if node.tag not in (_TAG + "int", _TAG + "float", _TAG + "bool", _TAG + "null"):
             self._fault(node, where, f"YAML reads '{node.tag}' as a tag; put the whole value in quotes")
             return node.value
-        return self._yaml.constructor.construct_object(node)
+        try:
+            return self._yaml.constructor.construct_object(node)
+        except (ValueError, KeyError, IndexError):
+            self._fault(node, where, f"'{node.value[:40]}' is not of the type that its tag says")
+            return node.value
 
     def _mapping(self, node: Any, where: Where) -> dict[str, Any]:
         merged: dict[str, Any] = {}

@@ -1,7 +1,10 @@
 """The faults that only show when a team's declarations are read together."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import inspect
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
+from typing import Any
 
 from catherd.spec.agent import Agent
 from catherd.spec.contract import EVIDENCE, VERIFYING, Contract
@@ -17,6 +20,8 @@ from catherd.spec.workflow import STEP, Step, Workflow, compiled
 
 Faults = Iterator[Fault]
 Members = Mapping[str, tuple[str, Iterable[str] | None]]
+_STEP_FIELD = re.compile(r"(?<![\w.'\"])steps\.\w+\.(\w+)\b(?!\s*\()")
+_STEP_FIELDS = ("output", "status", "summary", "error")
 
 
 def lint(team: Definition) -> Faults:
@@ -43,6 +48,8 @@ def _agent(team: Definition, agent: Agent, at: Where) -> Faults:
     yield from _known("contract", agent.delegates, {*team.contracts, *team.workflows}, (*at, "delegates"))
     yield from _known("granted source", agent.preload, agent.sources, (*at, "preload"))
     yield from _cel(f"{agent.url or ''} {agent.token or ''}", ("env",), True, {}, (*at, "url"))
+    if agent.body and not inspect.isclass(agent.body) and not _takes_one(agent.body):
+        yield Fault((*at, "run"), "should take exactly one argument, the task")
     if agent.delegates and agent.tools:
         yield Fault((*at, "tools"), "a coordinator has no working tools; give them to the agents that it delegates to")
     if agent.delegates and agent.body and agent.effect != "read":
@@ -68,6 +75,8 @@ def _contract(team: Definition, contract: Contract, at: Where) -> Faults:
         "sources": ("source", team.sources),
         "results": ("tool", team.tool_names),
     }
+    for side, schema in (("input", contract.input), ("output", contract.output)):
+        yield from (Fault((*at, side, *where), message) for where, message in schema.typos())
     yield from _cel(contract.objective, ("input",), True, members, (*at, "objective"))
     for index, check in enumerate(contract.checks):
         if check.cel is not None:
@@ -172,6 +181,8 @@ def _step(team: Definition, step: Step, members: Members, at: Where) -> Faults:
         yield Fault((*at, "agent"), f"for '{step.contract}': " + unknown("agent", step.agent, able))
     if step.undo and step.undo.contract not in names:
         yield Fault((*at, "undo", "contract"), unknown("contract", step.undo.contract, names))
+    if re.search(r"(?<!\$)\{\{ *(input|steps|item)\b", repr(step.input)):
+        yield Fault((*at, "input"), "a template is written ${{ … }}, with the dollar sign")
     for where, text, variables, is_template in step.texts():
         yield from _cel(text, variables, is_template, members, (*at, *where))
 
@@ -188,6 +199,9 @@ def _nesting(team: Definition) -> Faults:
 def _cel(text: str, variables: tuple[str, ...], is_template: bool, members: Members, at: Where) -> Faults:
     try:
         for found in compiled(text, variables, is_template):
+            for name in _STEP_FIELD.findall(found.text) if "steps" in found.reads else ():
+                if name not in _STEP_FIELDS:
+                    yield Fault(at, unknown("field of a step", name, _STEP_FIELDS))
             for variable, (kind, known) in members.items():
                 for name in sorted(found.members(variable)) if known is not None else ():
                     if name not in (known or ()):
@@ -195,6 +209,16 @@ def _cel(text: str, variables: tuple[str, ...], is_template: bool, members: Memb
     except ExpressionError as error:
         hint = "only connection settings can read `env`" if "unknown name 'env'" in str(error) else None
         yield Fault(at, hint or str(error))
+
+
+def _takes_one(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # not written in Python, and so without a signature
+        pass
+    return True
 
 
 def _fields(schema: Schema) -> Iterable[str] | None:

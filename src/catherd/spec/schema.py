@@ -1,6 +1,7 @@
 """One kind of schema for inputs, outputs and arguments, written as JSON Schema or as a Python type."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import jsonschema_rs
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from catherd.spec.errors import describe, dotted
+from catherd.spec.errors import Where, describe, dotted, unknown
 from catherd.spec.values import brief, encode
 
 Json = dict[str, Any]
@@ -18,6 +19,28 @@ _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "additionalProperties")
 _ALTERNATIVES = ("anyOf", "oneOf")
 _PARTS = ("allOf", "$ref", "if", *_ALTERNATIVES)
+_HOLDERS = (
+    *_NESTED,
+    *_ALTERNATIVES,
+    "allOf",
+    "not",
+    "if",
+    "then",
+    "else",
+    "contains",
+    "propertyNames",
+    "contentSchema",
+    "unevaluatedProperties",
+    "unevaluatedItems",
+    "additionalItems",
+)
+_PLAIN = re.findall(
+    r"\w+",
+    """type enum const required dependentRequired dependencies format pattern multipleOf minimum maximum
+    exclusiveMinimum exclusiveMaximum minLength maxLength minItems maxItems uniqueItems minContains maxContains
+    minProperties maxProperties title description default examples example deprecated readOnly writeOnly
+    contentEncoding contentMediaType discriminator""",
+)
 
 
 class Schema:
@@ -25,6 +48,7 @@ class Schema:
 
     def __init__(self, declared: Any) -> None:
         self._adapter: TypeAdapter[Any] | None = None
+        self._written = declared if isinstance(declared, Mapping) else {}
         try:
             if not isinstance(declared, Mapping):
                 self._adapter = TypeAdapter(declared)
@@ -53,6 +77,10 @@ class Schema:
         """A valid JSON value as an instance of the declared type."""
         return self._adapter.validate_json(encode(value)) if self._adapter else value
 
+    def typos(self) -> Iterator[tuple[Where, str]]:
+        """JSON Schema ignores a keyword that it does not know, so a mistyped schema would accept anything."""
+        return _typos(self._written, ())
+
     @cached_property
     def defaults(self) -> Json:
         fields = self.json.get("properties", {})
@@ -71,6 +99,23 @@ def _explain(error: jsonschema_rs.ValidationError, name: str) -> str:
         return f"{path}.{brief(error.kind.unexpected[0], 80)}: is not a declared field"
     message = error.message
     return f"{path}: {message if len(message) < 300 else message[:100] + ' … ' + message[-180:]}"
+
+
+def _typos(node: Any, at: Where) -> Iterator[tuple[Where, str]]:
+    for index, item in enumerate(node) if isinstance(node, list) else ():
+        yield from _typos(item, (*at, index))
+    for key, inner in node.items() if isinstance(node, Mapping) else ():
+        if key in (*_BY_NAME, "dependentSchemas") and isinstance(inner, Mapping):
+            for name, item in inner.items():
+                yield from _typos(item, (*at, key, name))
+        elif key in _HOLDERS:
+            yield from _typos(inner, (*at, key))
+        elif key not in _PLAIN and not key.startswith(("$", "x-")):
+            hint = unknown("schema keyword", key, (*_PLAIN, *_HOLDERS, *_BY_NAME))
+            yield (
+                (*at, key),
+                hint if "did you mean" in hint else f"'{key}' is not a schema keyword; list fields under `properties`",
+            )
 
 
 def _within(node: Json, keys: tuple[str, ...], change: Any) -> Json:

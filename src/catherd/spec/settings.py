@@ -6,7 +6,7 @@ from dataclasses import field
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 from pydantic.dataclasses import dataclass
 
 from catherd.spec.errors import UsageError
@@ -19,7 +19,7 @@ from catherd.spec.text import read_text
 class Source:
     """Files that an agent may read. The options settle what a table's own content leaves open."""
 
-    path: Annotated[Sequence[str], Listed]
+    path: Annotated[Sequence[str], Field(min_length=1), Listed]
     encoding: str | None = None
     separator: str | None = None
     decimal: str | None = None

@@ -6,12 +6,14 @@ import inspect
 import os
 import queue
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
+from itertools import islice
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+MAX_ITEMS = 10_000_000
 
 
 class _Daemons(ThreadPoolExecutor):
@@ -60,12 +62,16 @@ async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
     def blocking() -> Any:
         try:
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            # A generator does its work, and raises its errors, only when it is read.
+            return list(islice(result, MAX_ITEMS)) if isinstance(result, Iterator) else result
         except StopIteration as error:  # a future cannot carry it
             raise RuntimeError("StopIteration") from error
 
     try:
         result = function(*args, **kwargs) if is_async(function) else await in_thread(blocking)
+        if inspect.isasyncgen(result):
+            return [item async for item in result]
         return await result if inspect.isawaitable(result) else result
     except SystemExit as error:
         raise RuntimeError(f"it called exit({error.code!r})") from error

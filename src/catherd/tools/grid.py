@@ -24,8 +24,10 @@ HEAD = 200
 SAMPLE = 500_000
 MAX_COLUMNS = 2000
 MAX_BYTES = 1_000_000_000
-_TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum|summe|gesamt|totale?|totaal|合计|总计|合計)\s*:?", re.IGNORECASE)
-_NUMBER = re.compile(r"[-+(]?[$€£¥]?\d[\d.,' ]*[%)]?")
+_TOTAL = re.compile(
+    r"((grand |sub-?)?totals?|sum|summe|gesamt\w*|totale|totaal|合计|总计|合計)( \w+)?\s*:?", re.IGNORECASE
+)
+_NUMBER = re.compile(r"[-+(]?[$€£¥]? ?\d[\d.,' ]*[%)$€£¥]?")
 csv.field_size_limit(max(csv.field_size_limit(), 16_000_000))
 
 
@@ -38,7 +40,7 @@ class Grid:
         if path.stat().st_size > MAX_BYTES:
             raise UsageError(f"it is over {MAX_BYTES:,} bytes; save it as Parquet")
         if suffix in (".json", ".jsonl", ".ndjson"):
-            self.header, self.rows = _records(read_text(path, source.encoding))
+            self.header, self.rows = _records(read_text(path, source.encoding), is_lines=suffix != ".json")
         else:
             lines = self._sheet(path) if suffix in (".xlsx", ".xls", ".ods") else self._delimited(path)
             self.header, self.rows = self._table(lines)
@@ -115,7 +117,7 @@ class Grid:
             if (
                 is_apart
                 and _is_label_row(head[at][1])
-                and any(_NUMBER.match(c.strip()) or c.strip().endswith(":") for c in head[start][1])
+                and any(re.search(r"\b\d|:$", cell.strip()) for cell in head[start][1])
             ):
                 raise UsageError(
                     f"line {head[start][0]} or line {head[at][0]} could be the header; set `header_row` on the source"
@@ -126,28 +128,49 @@ class Grid:
         width, named = len(header), _filled(header)
         end = max(at for at, name in enumerate(header) if name) + 1
         first = next(at for at, name in enumerate(header) if name)
-        line, row, before = 0, header, 0
-        for next_line, row in lines:
-            before, line = line, next_line
+        line, row, ended, before, unlabelled = 0, header, 0, header, 0
+        is_wary = self._source.skip_footer is None and named > 1
+        for next_line, next_row in lines:
+            ended, before, line, row = line, row, next_line, next_row
             if len(row) != width:
                 if len(row) < end or "".join(row[width:]).strip():
                     raise UsageError(
                         f"line {line} has {len(row)} fields and the header has {width}; put quotes around text that"
                         f" holds the separator, or set `skip_footer` or `header_row` on the source if it is not data"
                     )
-                row = (row + [""] * width)[:width]  # noqa: PLW2901
-            if row[first].strip() == header[first] and [cell.strip() for cell in row] == header:
+                row = (row + [""] * width)[:width]
+            label = row[first].strip()
+            if label == header[first] and [cell.strip() for cell in row] == header:
                 continue  # the header again, where exports were joined or paged
+            unlabelled += not label
+            if is_wary and len(label) < 30 and _is_total(row):
+                raise _not_data(line, row)
             yield row
-        cells = [cell.strip() for cell in row if cell.strip()]
-        if line and before and self._source.skip_footer is None and named > 1:
-            is_total = _TOTAL.fullmatch(cells[0]) and all(_NUMBER.fullmatch(cell) for cell in cells[1:])
-            is_note = len(cells) == 1 and (line > before + 1 or named > 2) and row[first].strip()
-            if is_total or is_note:
-                raise UsageError(
-                    f"line {line} ('{cells[0][:40]}') looks like a total or a note, not data; remove it, or set"
-                    " `skip_footer` on the source (0 if it is data)"
-                )
+        if is_wary and ended:
+            is_apart = line > ended + 1 + "".join(before).count("\n")
+            is_note = _filled(row) == 1 and row[first].strip() and (is_apart or named > 2)
+            is_sum = (
+                unlabelled == 1
+                and not row[first].strip()
+                and all(_NUMBER.fullmatch(c.strip()) for c in row if c.strip())
+            )
+            if is_note or is_sum:
+                raise _not_data(line, row)
+
+
+def _is_total(row: Row) -> bool:
+    cells = filter(None, map(str.strip, row))
+    if not _TOTAL.fullmatch(next(cells)):
+        return False
+    rest = [cell for cell in cells if cell != "-"]
+    return bool(rest) and all(map(_NUMBER.fullmatch, rest))
+
+
+def _not_data(line: int, row: Row) -> UsageError:
+    return UsageError(
+        f"line {line} ('{' '.join(row).strip()[:40]}') looks like a total or a note, not data; remove it, or set"
+        " `skip_footer` on the source (0 if it is data)"
+    )
 
 
 def cell_text(cell: Any) -> str:
@@ -177,6 +200,11 @@ def _parsed(text: str, separator: str) -> Lines:
     line = 1
     try:
         for row in reader:
+            spanned = reader.line_num - line
+            if spanned and separator == "\t" and 0 < "".join(row).count("\t") == spanned * (len(row) - 1):
+                raise UsageError(
+                    f"the quote on line {line} may be text, or join the lines up to {reader.line_num}; remove it"
+                )
             yield line, row
             line = reader.line_num + 1
     except csv.Error as error:
@@ -206,7 +234,7 @@ def _separator(sample: str) -> str:
     return best
 
 
-def _records(text: str) -> tuple[Row, Iterator[Row]]:
+def _records(text: str, is_lines: bool) -> tuple[Row, Iterator[Row]]:
     """A list of objects, an object that holds one such list, or objects one after another."""
     decoder, space = json.JSONDecoder(), re.compile(r"\s*")
     values, at = [], len(text) - len(text.lstrip())
@@ -219,7 +247,7 @@ def _records(text: str) -> tuple[Row, Iterator[Row]]:
         raise UsageError(f"line {error.lineno} is not valid JSON: {error.msg}") from None
     except RecursionError:
         raise UsageError("it is nested too deeply") from None
-    if len(values) == 1 and isinstance(values[0], dict):
+    if len(values) == 1 and isinstance(values[0], dict) and not is_lines:
         lists = {
             key: item
             for key, item in values[0].items()
@@ -227,9 +255,22 @@ def _records(text: str) -> tuple[Row, Iterator[Row]]:
         }
         if len(lists) > 1:
             raise UsageError(f"it holds several lists of rows ({', '.join(lists)}); keep one in a file")
-        values = list(lists.values()) or values
+        values = list(lists.values()) or _by_column(values[0])
     records = values[0] if len(values) == 1 and isinstance(values[0], list) else values
     if not records or not all(isinstance(record, dict) for record in records):
         raise UsageError("it should hold a list of objects, or one object on each line")
     keys = list(dict.fromkeys(key for record in records for key in record))
     return [key.strip() for key in keys], ([cell_text(record.get(key)) for key in keys] for record in records)
+
+
+def _by_column(whole: dict[str, Any]) -> list[dict[str, Any]]:
+    """The rows of an object that has a list for each column, or a map from row numbers, as pandas writes."""
+    columns = [
+        list(item.values()) if isinstance(item, dict) and all(map(str.isdigit, item)) else item
+        for item in whole.values()
+    ]
+    if not any(isinstance(item, dict | list) for item in columns):
+        return [whole]
+    if not all(isinstance(item, list) for item in columns) or len(set(map(len, columns))) > 1:
+        return []
+    return [dict(zip(whole, row, strict=True)) for row in zip(*columns, strict=True)]

@@ -14,7 +14,7 @@ def _pattern(decimal: str) -> str:
     mark, group = (r"\.", ",") if decimal == "." else (",", r"\.")
     # A leading zero makes it a code, such as a postcode, and not a number.
     whole = rf"(0|[1-9]\d{{0,17}}|[1-9]\d{{0,2}}({group}\d{{3}}){{1,5}}|[1-9]\d{{0,2}}({_GAP}\d{{3}}){{1,5}})"
-    return rf"[-+]?({whole}({mark}\d+)?|{mark}\d+)([eE][-+]?\d{{1,2}})?"
+    return rf"[-+]?({whole}({mark}\d+)?|{mark}\d+)([eE](-\d\d?|\+[01]?\d))?"
 
 
 def as_number(query: Callable[..., list[tuple[Any, ...]]], column: str, decimal: str | None, separator: str) -> str:
@@ -35,6 +35,8 @@ def as_number(query: Callable[..., list[tuple[Any, ...]]], column: str, decimal:
         f"SELECT count({text}), count(DISTINCT nullif(regexp_extract({cell}, '{_CURRENCY}'), '')),"
         f" min({cell}) FILTER (regexp_matches({cell}, '[.,]')), bool_or(contains({cell}, ',')) FROM t"
     )
+    if code := query(f"SELECT {cell} FROM t WHERE regexp_full_match({cell}, '\\+[\\d ]{{8,}}') LIMIT 1"):
+        raise UsageError(f"holds '{code[0][0]}', which is a code and not a number")
     if not filled:
         raise UsageError("holds no numbers")
     if currencies > 1:

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -66,14 +67,13 @@ class Files:
         """Each file, under the name that agents know it by. That name is only ever looked up, never opened."""
         found: dict[str, Path] = {}
         for pattern in self.declared.path:
-            before = len(found)
-            for label, path in self._matches(pattern):
+            if not (matched := list(islice(self._matches(pattern), MAX_FILES + 1))):
+                raise UsageError(f"source '{self.name}': no file that agents may read matches {pattern}")
+            for label, path in matched:
                 if found.setdefault(label, path) != path:
                     raise UsageError(f"source '{self.name}' has two files called {label}")
                 if len(found) > MAX_FILES:
                     raise UsageError(f"source '{self.name}' has more than {MAX_FILES:,} files")
-            if not found and before == 0:
-                raise UsageError(f"source '{self.name}': no file that agents may read matches {pattern}")
         return found
 
     @property
@@ -161,7 +161,7 @@ class Files:
 
     def _matches(self, pattern: str) -> Iterator[tuple[str, Path]]:
         folder = self._shelf.folder
-        whole = Path(os.path.normpath(folder / Path(pattern).expanduser()))
+        whole = Path(os.path.normpath(folder / os.path.expanduser(pattern)))
         if whole.is_file():
             base, names = whole.parent, [whole.name]
         else:

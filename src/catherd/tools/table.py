@@ -65,7 +65,7 @@ class Table:
     def count_by(self, column: str) -> dict[str, int]:
         if column not in self._counts:
             groups = self._query(
-                f"SELECT {self._value(self._column(column))}, count(*) FROM t GROUP BY 1 ORDER BY 2 DESC, 1"
+                f"SELECT {self._group(self._column(column))}, count(*) FROM t GROUP BY 1 ORDER BY 2 DESC, 1"
             )
             self._counts[column] = {"" if key is None else as_text(_json(key)): count for key, count in groups}
         return self._counts[column]
@@ -93,7 +93,7 @@ class Table:
         elif measure != "count":
             raise UsageError("`measure` is count, sum(column) or mean(column)")
         key = self._column(group_by) if group_by else None
-        fields = {f"{key}_value" if key in measures else key: self._value(key)} | measures if key else measures
+        fields = {f"{key}_value" if key in measures else key: self._group(key)} | measures if key else measures
         tests = [self._equals(self._column(name), value) for name, value in where.items()]
         order = f"GROUP BY 1 ORDER BY {len(fields)} DESC, 1" if key else ""
         rows = self._query(
@@ -137,6 +137,14 @@ class Table:
     def _value(self, column: str) -> str:
         """A column of numbers gives numbers, and any other its text."""
         return number if isinstance(number := self._number(column), str) else _quoted(column)
+
+    def _group(self, column: str) -> str:
+        """Versions 3.1 and 3.10 are one number, and must stay two groups."""
+        value, text = self._value(column), _quoted(column)
+        is_faithful = (
+            value == text or self._query(f"SELECT count(DISTINCT {value}) = count(DISTINCT {text}) FROM t")[0][0]
+        )
+        return value if is_faithful else text
 
     def _equals(self, column: str, value: Any) -> tuple[str, Any]:
         text = cell_text(value) or None
