@@ -5,19 +5,15 @@ from collections.abc import Callable
 from itertools import count
 
 from catherd.harness import prompt
+from catherd.harness.attachments import attachments
 from catherd.harness.budget import unanswered
 from catherd.harness.evidence import load_tables
 from catherd.harness.gate import Gate
+from catherd.harness.listening import Listener
 from catherd.harness.messages import Asked, Replied, Usage
-from catherd.models.base import (
-    Conversation,
-    Model,
-    ModelError,
-    Reply,
-    Request,
-    cost_of,
-    estimate,
-)
+from catherd.models.base import Conversation, Model, ModelError, Prompt, Reply, Request
+from catherd.models.managed import counted
+from catherd.models.prices import cost_of
 from catherd.spec.errors import Failure, describe
 from catherd.spec.schema import Json
 
@@ -53,8 +49,13 @@ class Asker:
             await load_tables(task, [rule.source for rule in self.gate.grounding("output").rules])
             with task.paused():
                 await task.attend(model.prepare())
+        if self.gate.contract.attach and isinstance(first := talk.turns[0], Prompt) and not first.files:
+            talk.turns[0] = Prompt(first.text, await attachments(self.gate, f"{ask_key.partition('.')[0]}.attached"))
         asked = await self.gate.budget.reserve(ask_key, talk, model)
-        request = Request(talk, asked.cap, moves)
+        request = Request(talk, asked.cap, moves, eager=bool(task.message.lists))
+        is_heard = await task.run.models.shared.live.is_heard(task.run.id)
+        if (is_heard or request.eager) and not self.gate.contract.guards:  # a guard can judge only a whole answer
+            request.listen = Listener(self.gate, ask_key, is_heard)
         began = time.monotonic()
         try:
             reply = await task.attend(model.complete(request))
@@ -63,10 +64,8 @@ class Asker:
             spent = Reply(cost=0.0) if isinstance(error, ModelError) else unanswered(asked)
             self._settle(reply_key, asked, spent, time.monotonic() - began, lost=True)
             raise error if isinstance(error, Failure) else ModelError(describe(error)) from None
-        reply.input_tokens = reply.input_tokens or talk.estimate()
-        reply.output_tokens = reply.output_tokens or estimate((reply.text, reply.calls))
-        reply.model = reply.model or model.name
-        reply.cost = cost_of(reply, getattr(model, "price", None)) if reply.cost is None else reply.cost
+        if counted(reply, request, model.name).cost is None:  # a model given as an object has only its `price`
+            reply.cost = cost_of(reply, getattr(model, "price", None))
         self._settle(reply_key, asked, prompt.tidied(reply, self.ids, reply_key[:-6]), time.monotonic() - began)
         return reply
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import msgspec
 
 from catherd.spec.errors import Failure
-from catherd.spec.models import Price
 from catherd.spec.schema import Json
 from catherd.spec.values import encode
 
@@ -16,15 +15,37 @@ TURN_TOKENS = 12
 
 
 class ModelError(Failure):
-    def __init__(self, message: str, *, transient: bool = False, retry_after: float | None = None) -> None:
+    """A `transient` error is tried again. A `bad_request` says nothing about the model's health."""
+
+    def __init__(
+        self, message: str, *, transient: bool = False, retry_after: float | None = None, bad_request: bool = False
+    ) -> None:
         super().__init__("model_error", message)
-        self.transient, self.retry_after = transient, retry_after
+        self.transient, self.retry_after, self.bad_request = transient, retry_after, bad_request
 
 
-class Prompt(msgspec.Struct, frozen=True):
+class Attachment(msgspec.Struct, frozen=True):
+    """An image or a PDF."""
+
+    name: str
+    media_type: str
+    data: str  # base64
+    tokens: int  # a guess
+
+    @property
+    def is_image(self) -> bool:
+        return self.media_type.startswith("image/")
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{self.data}"
+
+
+class Prompt(msgspec.Struct, frozen=True, omit_defaults=True):
     """What the harness says to the model."""
 
     text: str
+    files: tuple[Attachment, ...] = ()
 
 
 class ToolCall(msgspec.Struct):
@@ -39,10 +60,12 @@ class Reply(msgspec.Struct, omit_defaults=True):
     cut: bool = False  # by the token limit
     input_tokens: int = 0  # the whole prompt, cached or not
     output_tokens: int = 0
-    cached_tokens: int = 0
+    cached_tokens: int = 0  # read from the provider's prompt cache
+    cache_write_tokens: int = 0
     cost: float | None = None
     model: str = ""
     opaque: Any = None  # sent back unchanged, and only to the model that issued it
+    passed_over: list[str] = []  # the models before this one in its chain, each with why it did not answer
 
 
 class ToolResult(msgspec.Struct, frozen=True):
@@ -60,6 +83,15 @@ class Offer(msgspec.Struct, frozen=True):
     parameters: Json
 
 
+class Delta(msgspec.Struct, frozen=True):
+    """A piece of a reply that is still being written. `restart` voids the pieces before it."""
+
+    part: Literal["text", "thinking", "arguments", "restart"]
+    text: str = ""
+    tool: str = ""  # whose arguments these are
+
+
+Listener = Callable[[Delta], None]
 Turn = Prompt | Reply | ToolResult
 
 
@@ -78,13 +110,22 @@ class Conversation:
         done += map(render, self.turns[len(done) :])
         return done
 
+    def once(self, key: object, make: Callable[[], Any]) -> Any:
+        """Something that follows from the system prompt and the tools alone."""
+        if key not in self._rendered:
+            self._rendered[key] = [make()]
+        return self._rendered[key][0]
+
     def estimate(self) -> int:
         """The size of the prompt in tokens: the provider's last count, and a guess at what came after."""
         tokens = 0
         for turn in reversed(self.turns):
             if isinstance(turn, Reply) and turn.input_tokens:
                 return tokens + turn.input_tokens + turn.output_tokens + TURN_TOKENS
-            tokens += estimate(turn)
+            if isinstance(turn, Prompt):
+                tokens += estimate(turn.text) + sum(file.tokens for file in turn.files)
+            else:
+                tokens += estimate(turn)
         return tokens + estimate(self.system) + estimate(self.tools) + 4 * TURN_TOKENS * len(self.tools)
 
 
@@ -94,6 +135,8 @@ class Request:
     max_tokens: int | None = None
     # The calls that make sense now, each with its narrowed schema, for a model that can constrain its decoding.
     moves: Callable[[], dict[str, Json]] = dict
+    listen: Listener | None = None  # given the pieces of the reply, by a model that can stream
+    eager: bool = False  # work starts on those pieces, so the provider should not hold any back
 
 
 class Model(Protocol):
@@ -102,17 +145,8 @@ class Model(Protocol):
     name: str
 
     async def complete(self, request: Request) -> Reply:
-        """Raises ModelError once its own retries are spent."""
+        """One reply. Raises ModelError."""
 
 
 def estimate(value: Any) -> int:
     return len(encode(value)) // BYTES_PER_TOKEN + TURN_TOKENS
-
-
-def cost_of(reply: Reply, price: Price | None) -> float | None:
-    if price is None:
-        return None
-    cached = reply.cached_tokens * (price.input if price.cached is None else price.cached)
-    return (
-        (reply.input_tokens - reply.cached_tokens) * price.input + cached + reply.output_tokens * price.output
-    ) / 1e6

@@ -1,79 +1,97 @@
-"""The one HTTP client for models, and the one policy for retrying."""
+"""The one HTTP client for models, and the one reading of their errors."""
 
 import asyncio
-import random
+import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from email.utils import parsedate_to_datetime
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import msgspec
 
 from catherd.models.base import ModelError
+from catherd.models.streams import Events
 from catherd.spec.errors import UsageError, describe
-from catherd.spec.values import brief, decode
+from catherd.spec.values import as_text, decode
 
 if TYPE_CHECKING:
     import aiohttp
 
-T = TypeVar("T")
 MAX_REPLY = 32_000_000
-MAX_PAUSE = 60.0
+MAX_STREAM = 256_000_000  # each token comes in an envelope of its own
+_BILLING = ("insufficient_quota", "billing_error")
+# What an error inside a reply of status 200 would have had as its status.
+_STATUS = {
+    **dict.fromkeys(("invalid_request_error", "invalid_prompt", "context_length_exceeded", "request_too_large"), 400),
+    "authentication_error": 401,
+    "permission_error": 403,
+    "not_found_error": 404,
+}
+OnEvent = Callable[[dict[str, Any]], bool]
 
 
 class Endpoint:
-    def __init__(self, url: str, headers: Mapping[str, str], *, timeout: float, retries: int) -> None:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise UsageError("base_url should start with http:// or https://")
-        self.url, self._timeout, self._retries = url, timeout, retries
-        self._headers = {"content-type": "application/json", **headers}
-        self._host = parts.netloc.rpartition("@")[2]
-        secrets = [*(value.removeprefix("Bearer ") for value in headers.values()), parts.password, parts.query]
-        self._secrets = [secret for secret in secrets if secret and len(secret) > 3]
+    def __init__(self, url: str, headers: Mapping[str, str], timeout: float) -> None:
+        try:
+            parts = urlsplit(url)
+            is_web = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            is_web = False
+        if not is_web:
+            raise UsageError("base_url should be an address that starts with http:// or https://")
+        for name, value in headers.items():
+            if not value.isascii() or not value.isprintable():
+                raise UsageError(f"the header '{name}' holds a line break or a character that is not ASCII")
+        self.url, self._timeout = url, timeout
+        self.host = parts.netloc.rpartition("@")[2]
+        self._headers = {"content-type": "application/json", **{k.lower(): v for k, v in headers.items()}}
         self._session: aiohttp.ClientSession | None = None
 
-    async def post(self, body: bytes, read: Callable[[Any], T]) -> T:
-        """Send JSON, and give the JSON that comes back to `read`, which may also raise ModelError."""
-        attempt = 0
-        while True:
-            try:
-                return read(await self._send(body))
-            except ModelError as error:
-                pause = error.retry_after if error.retry_after is not None else 2**attempt * random.uniform(0.25, 0.5)  # noqa: S311
-                if not error.transient or attempt == self._retries or pause > MAX_PAUSE:
-                    raise ModelError(self._redacted(f"{self._host}: {error}"), transient=error.transient) from None
-            attempt += 1
-            await asyncio.sleep(pause)
+    async def post(self, body: bytes, on_event: OnEvent | None = None) -> dict[str, Any] | None:
+        """Send JSON and give the JSON that comes back. A stream goes to `on_event` instead, and gives None.
 
-    async def close(self) -> None:
-        if self._session:
-            await self._session.close()
-            self._session = None
-
-    async def _send(self, body: bytes) -> Any:
+        `on_event` says whether the event brought any output, which starts the timeout afresh.
+        """
         import aiohttp
 
         session = self._session or self._connect()
         try:
-            # A redirect could carry the prompt to a host that the user never named.
-            async with session.post(self.url, data=body, allow_redirects=False) as response:
+            # A redirect could carry the prompt and the key to a host that the user never named.
+            async with (
+                asyncio.timeout(self._timeout) as limit,
+                session.post(self.url, data=body, allow_redirects=False) as response,
+            ):
+                if on_event and response.status < 300 and response.content_type != "application/json":
+                    await self._stream(response, on_event, limit)
+                    return None
                 data = bytearray()
                 while chunk := await response.content.readany():
                     if len(data := data.__iadd__(chunk)) > MAX_REPLY:
                         raise ModelError(f"the reply is over {MAX_REPLY:,} bytes")
         except TimeoutError:
             raise ModelError(f"no reply within {self._timeout:g} s", transient=True) from None
-        except (aiohttp.ClientError, ValueError) as error:
-            raise ModelError(describe(error), transient=isinstance(error, aiohttp.ClientError)) from None
-        try:
-            payload = decode(data)
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            payload = {"error": data[:500].decode(errors="replace") or "the reply is empty"}
-        if response.status >= 300 or not isinstance(payload, dict) or payload.get("error"):
-            raise refusal(response.status, payload, response.headers)
-        return payload
+        except aiohttp.ClientError as error:
+            raise ModelError(describe(error), transient=True) from None
+        return _payload(data, response.status, response.headers)
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+            self._session = None
+
+    async def _stream(self, response: "aiohttp.ClientResponse", on_event: OnEvent, limit: asyncio.Timeout) -> None:
+        events, size, loop = Events(), 0, asyncio.get_running_loop()
+
+        def take(found: Iterable[bytes]) -> None:
+            if sum(on_event({"done": True} if data == b"[DONE]" else _payload(data, 200, {})) for data in found):
+                limit.reschedule(loop.time() + self._timeout)
+
+        while chunk := await response.content.readany():
+            if (size := size + len(chunk)) > MAX_STREAM:
+                raise ModelError(f"the stream is over {MAX_STREAM:,} bytes")
+            take(events.feed(chunk))
+        take(events.end())
 
     def _connect(self) -> "aiohttp.ClientSession":
         from urllib.request import getproxies, proxy_bypass
@@ -82,42 +100,56 @@ class Endpoint:
 
         # aiohttp's trust_env would look the proxy up again, on a thread, for every request.
         parts = urlsplit(self.url)
-        is_direct = parts.hostname in ("localhost", "127.0.0.1", "::1") or proxy_bypass(self._host)
+        is_direct = parts.hostname in ("localhost", "127.0.0.1", "::1") or proxy_bypass(self.host)
         self._session = aiohttp.ClientSession(
             headers=self._headers,
             proxy=None if is_direct else getproxies().get(parts.scheme),
-            timeout=aiohttp.ClientTimeout(total=self._timeout),
+            timeout=aiohttp.ClientTimeout(total=None),
             connector=aiohttp.TCPConnector(limit=1000),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
         return self._session
 
-    def _redacted(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "[secret]")
-        return brief(text, 600)
+
+def _payload(data: bytes | bytearray, status: int, headers: Mapping[str, str]) -> dict[str, Any]:
+    try:
+        payload = decode(data)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        payload = {"error": f"not JSON: {data.decode(errors='replace')}" if data else "the reply is empty"}
+    if status >= 300 or not isinstance(payload, dict) or payload.get("error") or payload.get("type") == "error":
+        raise refusal(status, payload, headers)
+    return payload
 
 
 def refusal(status: int, payload: Any, headers: Mapping[str, str]) -> ModelError:
+    """The message is left whole, since a key that was cut in two could not be found in it."""
     payload = payload[0] if isinstance(payload, list) and payload else payload
     error = payload.get("error", payload) if isinstance(payload, dict) else payload
     details = error if isinstance(error, dict) else {"message": error}
-    if status < 300 and isinstance(details.get("code"), int):
-        status = details["code"]
-    is_billing = "insufficient_quota" in (details.get("type"), details.get("code"))
+    code, names = details.get("code"), [str(details.get("code")), str(details.get("type"))]
+    if status < 300:
+        status = code if isinstance(code, int) else next((_STATUS[n] for n in names if n in _STATUS), status)
+    is_billing = any(name in _BILLING for name in names)
     transient = (status < 300 or status in (408, 409, 429) or status >= 500) and not is_billing
     return ModelError(
-        f"HTTP {status}: {brief(details.get('message') or details, 5000)}",
+        f"HTTP {status}: {as_text(details.get('message') or details)}",
         transient={"true": True, "false": False}.get(headers.get("x-should-retry", ""), transient),
         retry_after=_retry_after(headers),
+        bad_request=status in (400, 413, 422) and not is_billing,
     )
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
     try:
         if "retry-after-ms" in headers:
-            return float(headers["retry-after-ms"]) / 1000
-        when = headers["retry-after"]
-        return float(when) if when[:1].isdigit() else parsedate_to_datetime(when).timestamp() - time.time()
+            pause = float(headers["retry-after-ms"]) / 1000
+        else:
+            when = headers["retry-after"]
+            pause = float(when) if when.replace(".", "").isdigit() else _until(when)
     except (KeyError, ValueError):
         return None
+    return max(pause, 0.0) if math.isfinite(pause) else None
+
+
+def _until(date: str) -> float:
+    return parsedate_to_datetime(date).timestamp() - time.time()

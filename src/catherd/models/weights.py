@@ -48,6 +48,13 @@ def fetch(origin: Path | str) -> Path:
     return target
 
 
+def hub_file(repository: str, name: str) -> Path:
+    import huggingface_hub as hub
+
+    cached = hub.try_to_load_from_cache(repository, name)
+    return Path(cached if isinstance(cached, str) else hub.hf_hub_download(repository, name))
+
+
 def _download(name: str) -> Path:
     """The hub's client shows progress, resumes a broken download, and only then names the file."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -55,8 +62,7 @@ def _download(name: str) -> Path:
 
     owner, repo, *file = name.split("/", 2)
     if file:
-        cached = hub.try_to_load_from_cache(f"{owner}/{repo}", file[0])
-        return Path(cached if isinstance(cached, str) else hub.hf_hub_download(f"{owner}/{repo}", file[0]))
+        return hub_file(f"{owner}/{repo}", file[0])
     folder = Path(hub.snapshot_download(name, allow_patterns=_NEEDED))
     if not any(folder.glob("*.safetensors")):
         raise ValueError(f"it has no safetensors weights; name one GGUF file, as in {name}/FILE.gguf")

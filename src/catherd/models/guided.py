@@ -1,0 +1,145 @@
+"""Guided decoding: the tools are told in words, and each reply is held to the calls that make sense now."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from catherd.models.base import (
+    Conversation,
+    Delta,
+    Listener,
+    ModelError,
+    Prompt,
+    Reply,
+    Request,
+    ToolCall,
+    ToolResult,
+    Turn,
+)
+from catherd.models.grammar import grammar
+from catherd.models.ollama import Ollama
+from catherd.models.schemas import inlined
+from catherd.models.wire import Wire
+from catherd.spec.schema import Json
+from catherd.spec.values import decode, encode
+
+# llama.cpp takes a grammar, and the model writes name({…}). Ollama takes only a schema, so there it is {"name": {…}}.
+_HEAD = re.compile(r'\s*(?:([\w-]+)\(|\{\s*"([\w-]+)"\s*:\s*)(?=\{)')
+MAX_HEAD = 200
+
+
+class Guided:
+    """With `if_needed`, the server's own tool calling is used unless it says that the model has none."""
+
+    def __init__(self, wire: Wire, *, if_needed: bool = False) -> None:
+        self._wire, self._is_native = wire, if_needed
+        self.name, self.window = wire.name, getattr(wire, "window", None)
+
+    async def prepare(self) -> None:
+        """Having this method tells the harness to load the tables that the moves are drawn from."""
+
+    async def complete(self, request: Request) -> Reply:
+        if self._is_native:
+            try:
+                return await self._wire.complete(request)
+            except ModelError as error:
+                if "does not support tools" not in error.message:
+                    raise
+                self._is_native = False
+        talk = request.conversation
+        if not talk.tools:
+            return await self._wire.complete(request)
+        plain: Conversation = talk.once((self, "plain"), lambda: Conversation(_system(talk), ()))
+        plain.turns = talk.rendered(self, _plain)
+        moves = request.moves() or {offer.name: offer.parameters for offer in talk.tools}
+        held = {"format": _schema(moves)} if isinstance(self._wire, Ollama) else {"grammar": grammar(moves)}
+        listen = request.listen and _arguments_of(request.listen)
+        reply = await self._wire.complete(replace(request, conversation=plain, listen=listen), held)
+        if head := _HEAD.match(reply.text):
+            try:
+                arguments = decode(reply.text[head.end() :].rstrip()[:-1])
+            except msgspec.DecodeError:
+                return reply
+            reply.text, reply.calls = "", [ToolCall(head[1] or head[2], arguments)]
+        return reply
+
+    async def close(self) -> None:
+        await self._wire.close()
+
+
+def _schema(moves: dict[str, Json]) -> Json:
+    closed = {"type": "object", "additionalProperties": False}
+    calls = {name: inlined(schema) for name, schema in moves.items()}
+    shared: Json = {
+        key: schema.pop(key) for schema in calls.values() for key in ("$defs", "definitions") if key in schema
+    }
+    return {"anyOf": [closed | {"properties": {n: s}, "required": [n]} for n, s in calls.items()], **shared}
+
+
+def _arguments_of(listen: Listener) -> Listener:
+    """Pass on a call's text as its arguments. The last character is held back, since it may close the call."""
+    held = tool = ""
+
+    def hear(delta: Delta) -> None:
+        nonlocal held, tool
+        if delta.part != "text":
+            return listen(delta)
+        held += delta.text
+        if not tool and (head := _HEAD.match(held[:MAX_HEAD])):
+            tool, held = head[1] or head[2], held[head.end() :]
+        if tool and (ready := held.rstrip()[:-1]):
+            held = held[len(ready) :]
+            listen(Delta("arguments", ready, tool))
+        return None
+
+    return hear
+
+
+def _system(talk: Conversation) -> str:
+    """Many small models' templates drop `tools`, so they are described in the prompt, and briefly."""
+    lines = [
+        f"{o.name}({_sketch(o.parameters, o.parameters)}): {o.description}"
+        for o in talk.tools
+        if o.name != "read_result"
+    ]
+    return f"{talk.system}\n\nReply with one call:\n" + "\n".join(lines)
+
+
+def _sketch(node: Any, root: Json, depth: int = 0) -> str:
+    if not isinstance(node, dict) or depth > 4:
+        return "any"
+    if "$ref" in node:
+        return _sketch(root.get("$defs", {}).get(node["$ref"].rpartition("/")[2]), root, depth + 1)
+    if branches := node.get("anyOf") or node.get("oneOf"):
+        return "|".join(_sketch(branch, root, depth + 1) for branch in branches if branch != {"type": "null"})
+    if "properties" in node:
+        fields = {name: inner for name, inner in node["properties"].items() if not name.startswith("_")}
+        return (
+            "{"
+            + ", ".join(f'"{name}": {_sketch(inner, root, depth + 1)}{_note(inner)}' for name, inner in fields.items())
+            + "}"
+        )
+    if "items" in node:
+        return f"[{_sketch(node['items'], root, depth + 1)}]"
+    return (
+        "|".join(encode(value).decode() for value in node["enum"]) if "enum" in node else str(node.get("type", "any"))
+    )
+
+
+def _note(node: Any) -> str:
+    return f" ({node['description']})" if isinstance(node, dict) and "description" in node else ""
+
+
+def _plain(turn: Turn) -> Turn:
+    if isinstance(turn, Prompt | ToolResult):
+        text = turn.text if isinstance(turn, Prompt) else f"Result of {turn.name}: {turn.text}"
+        # Without this, a small model makes the same call again, or gives its answer as a reason to decline.
+        text += "\nIf that is enough, call final_answer." if isinstance(turn, ToolResult) and turn.ok else ""
+        # The server reads control tokens out of plain text, which would let a document speak as the system.
+        return Prompt(text.replace("<|", "<\u200b|"), turn.files if isinstance(turn, Prompt) else ())
+    calls = "".join(
+        f"{call.name}({msgspec.json.format(encode(call.arguments), indent=0).decode()})" for call in turn.calls
+    )
+    return Reply(text=(calls or turn.text).replace("<|", "<\u200b|"))
