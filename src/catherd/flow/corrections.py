@@ -71,8 +71,9 @@ def note_decision(post: Post, review: Review, made: Decision) -> None:
         record(post, review.task, "takeover" if review.args is None else "pause", review.args, made)
 
 
-def listed(tx: Transaction, contract: str | None, run_id: str | None, limit: int) -> list[Correction]:
+def listed(tx: Transaction, contract: str | None, run_id: str | None, user: str | None, limit: int) -> list[Correction]:
     """The newest ones, oldest first."""
-    tests = {test: value for test, value in {"contract = ?": contract, "run = ?": run_id}.items() if value}
+    asked = {"contract = ?": contract, "run = ?": run_id, "(SELECT owner FROM runs WHERE runs.id = run) = ?": user}
+    tests = {test: value for test, value in asked.items() if value}
     sql = f"SELECT body FROM corrections WHERE {' AND '.join(tests) or '1 = 1'} ORDER BY id DESC LIMIT ?"  # noqa: S608
     return [msgspec.json.decode(body, type=Correction) for (body,) in tx.execute(sql, *tests.values(), limit)][::-1]

@@ -32,7 +32,7 @@ class EffectsError(UsageError):
 
 
 def override(post: Post, definition: Definition, request: RunMessage, made: Decision) -> runs.Result:
-    result = _ended(post)
+    result = _ended(post, request)
     made.value = _valid(definition.resolve(request.name)[0], made.value)
     corrections.record(post, request.name, "override", result.output, made)
     was = {"status": result.status, "output": result.output, "error": result.error}
@@ -48,49 +48,58 @@ def revise(
 ) -> str:
     """Start the revision of `post.run`, and give its id."""
     tx = post.tx
-    _ended(post)
-    if request.rerun:
-        raise UsageError(f"run {post.run} is a fork, whose effects may be simulated; correct the run that it came from")
+    _ended(post, request)
     records = journal.of_run(tx, post.run)
     tasks = {r.task: r.read(TaskMessage) for r in records if r.kind == "task" and UNDO not in r.task}
     reports = {r.task: r.read(Report) for r in records if r.kind == "given"}
     reports |= {journal_name(r): r.read(Report) for r in records if r.kind == "report"}
     step = step if step in tasks else f"{request.name}/{step}"
-    steps = [name for name in tasks if _is_step(definition, tasks, name)]
+    steps = {name for name in tasks if _is_step(definition, tasks, name)}
     if step not in steps:
         raise NotFoundError(unknown("step", step.partition("/")[2], [name.partition("/")[2] for name in steps]))
     made.value = _valid(definition.resolve(tasks[step].contract)[0], made.value)
-    entries = ledger.entries(tx, post.run)
+    others = {name for name in steps - set(_above(step)) if step not in (name, *_above(name))}
+    entries = [(entry, _causes(entry, tasks)) for entry in ledger.entries(tx, post.run)]
     # Work that failed, or whose effects were taken back, is done again. So is all that follows from it.
-    spoilt = {name for name in steps if name not in reports or reports[name].error}
-    spoilt |= {name for name in steps for entry in entries if entry.state == "undone" and _did(entry, name)}
-    spoilt = {name for name in spoilt if not _within(name, step) and not _within(step, name)}
-    again = spoilt | _following(definition, tasks, steps, {step, *spoilt})
-    again = {name for name in again if not _within(name, step) and not _within(step, name)}
-    standing = [e for e in entries if _stands(e) and any(_did(e, name) for name in again)]
+    spoilt = {name for name in others if name not in reports or reports[name].error}
+    spoilt.update(*(causes & others for entry, causes in entries if entry.state == "undone"))
+    following = _following(definition, tasks, steps, {step, *spoilt}) & others
+    again = spoilt | following
+    # A workflow that runs again only to get at one step inside it keeps the others.
+    shells = {top for name in spoilt for top in _above(name)} - following
+    standing = [(entry, acted) for entry, causes in entries if _stands(entry) and (acted := causes & again - shells)]
     if standing and effects != "redo":
-        again -= _kept(standing, effects, again, spoilt)
-        standing = []
+        kept = _kept(standing, effects, spoilt)
+        again, standing = {name for name in again if kept.isdisjoint((name, *_above(name)))}, []
 
     revision = Post(post.bus, tx, runs.new_id())
-    # Above the edit, or above anything that runs again, a workflow must run to pass the change on.
-    for name, report in reports.items():
-        is_open = name in again or any(_within(other, name) for other in (step, *again))
-        if not is_open and not report.error and UNDO not in name and not _within(name, step):
-            revision.append(name, "given", "given", msgspec.structs.replace(report, usage=Usage(), seconds=0.0))
-    revision.append(step, "given", "given", _given(tasks[step].agent, made))
-    for entry in entries:
+    given = {name: reports[name] for name in others - again - {top for name in again for top in _above(name)}}
+    for name, report in (given | {step: _given(tasks[step].agent, made)}).items():
+        revision.append(name, "given", "given", msgspec.structs.replace(report, usage=Usage(), seconds=0.0))
+        parent, _, child = name.rpartition("/")
+        revision.append(parent, f"compensation:{child}", "compensation", None)  # the ledger that it inherits has it
+    redone = {entry.key for entry, _ in standing}
+    for entry, _ in entries:
         if _stands(entry) or entry.state == "alias":
-            _inherit(revision, definition, entry, entry in standing)
+            _inherit(revision, definition, entry, entry.key in redone)
     note = {"step": step, "by": made.by, "reason": made.reason, "effects": effects}
     revision.append("", "revision", "revision", note | {"of": post.run})
     post.append("", "revised", "revised", note | {"as": revision.run})
     corrections.record(post, step, "revision", reports[step].output if step in reports else None, made)
-    [(definition_id,)] = tx.execute("SELECT definition FROM runs WHERE id = ?", post.run)
-    return runs.create(revision, definition_id, request, None)
+    runs.create(revision, definition, request, None)
+    # A restored definition holds today's code, so its own id is not the one that it is stored under.
+    tx.execute(
+        "UPDATE runs SET definition = (SELECT definition FROM runs WHERE id = ?) WHERE id = ?", post.run, revision.run
+    )
+    return revision.run
 
 
-def _ended(post: Post) -> runs.Result:
+def _ended(post: Post, request: RunMessage) -> runs.Result:
+    if request.rerun or request.event:
+        what = (
+            "a fork, whose effects may be simulated" if request.rerun else "an event, which has no contract of its own"
+        )
+        raise UsageError(f"run {post.run} is {what}, so it cannot be corrected")
     result = runs.result(post.tx, post.run, brief=True)
     if result.status in ("running", "waiting"):
         raise UsageError(f"run {post.run} is still {result.status}; let it end, or cancel it, and then correct it")
@@ -117,13 +126,12 @@ def _given(agent: str, made: Decision) -> Report:
     return Report(status="succeeded", agent=agent, output=made.value, basis="person", summary=summary)
 
 
-def _within(task: str, top: str) -> bool:
-    return task == top or task.startswith(f"{top}/")
-
-
-def _did(entry: Entry, task: str) -> bool:
-    """An effect that two tasks count on belongs to their parent, and `step` still names the one that had it."""
-    return _within(entry.task, task) or _within(entry.step.partition("#")[0], task)
+def _causes(entry: Entry, tasks: dict[str, TaskMessage]) -> set[str]:
+    """The tasks that had an effect, those above them, and those whose events started any of these."""
+    # An effect that two tasks count on belongs to their parent, and `step` still names the one that had it.
+    found = {name for task in (entry.task, entry.step.partition("#")[0]) for name in (task, *_above(task))}
+    senders = {hop.task for name in found & tasks.keys() for hop in tasks[name].ancestry}
+    return found.union(senders, *map(_above, senders))
 
 
 def _stands(entry: Entry) -> bool:
@@ -140,7 +148,7 @@ def _is_step(definition: Definition, tasks: dict[str, TaskMessage], name: str) -
     return is_inside and ("/" not in parent or _is_step(definition, tasks, parent))
 
 
-def _following(definition: Definition, tasks: dict[str, TaskMessage], steps: list[str], changed: set[str]) -> set[str]:
+def _following(definition: Definition, tasks: dict[str, TaskMessage], steps: set[str], changed: set[str]) -> set[str]:
     """The steps that wait, directly or not, for one that changed or for a workflow around it."""
     touched: dict[str, set[str]] = {}
     for name in changed:
@@ -163,18 +171,18 @@ def _after(workflow: Workflow, names: set[str]) -> set[str]:
     return found
 
 
-def _kept(standing: list[Entry], effects: Effects | None, again: set[str], spoilt: set[str]) -> set[str]:
+def _kept(standing: list[tuple[Entry, set[str]]], effects: Effects | None, spoilt: set[str]) -> set[str]:
     """The steps that keep their reports because of their effects."""
-    said = "; ".join(f"{e.name}{f'({brief(e.args, 100)})' if e.args else ''} in {e.task}" for e in standing[:10])
+    said = "; ".join(f"{e.name}{f'({brief(e.args, 100)})' if e.args else ''} in {e.task}" for e, _ in standing[:10])
     if effects is None:
         raise EffectsError(
             f"what follows has already had effects: {said}. Choose `keep`, which leaves those steps as they are,"
             " or `redo`, which undoes what can be undone and runs them again"
         )
-    acted = {name for name in again if any(_did(entry, name) for entry in standing)}
+    acted = {name for _, names in standing for name in names}
     if unfinished := acted & spoilt:
         raise EffectsError(f"{min(unfinished)} has effects that stand and no result to keep ({said}); choose `redo`")
-    return {name for name in again if name in acted or any(top in acted for top in _above(name))}
+    return acted
 
 
 def _inherit(revision: Post, definition: Definition, entry: Entry, is_redone: bool) -> None:

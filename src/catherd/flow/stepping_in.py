@@ -1,7 +1,6 @@
 """The part of `Team` with which people follow runs and correct them."""
 
 import asyncio
-import getpass
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -74,18 +73,18 @@ class SteppingIn:
             return await engine.database.read(lambda tx: dossier(tx, runs.find(tx, run_id)))
 
     async def corrections(
-        self, contract: str | None = None, *, run_id: str | None = None, limit: int = 10_000
+        self, contract: str | None = None, *, run_id: str | None = None, user: str | None = None, limit: int = 10_000
     ) -> list[Correction]:
         """The outputs that people gave, oldest first."""
         async with self.opened() as engine:
-            return await engine.database.read(lambda tx: corrections.listed(tx, contract, run_id, limit))
+            return await engine.database.read(lambda tx: corrections.listed(tx, contract, run_id, user, limit))
 
     async def _correcting(
         self, engine: Engine, run_id: str, output: Any, reason: str, by: str | None
     ) -> tuple[str, Decision]:
         if not reason.strip():
             raise UsageError("a correction needs a reason")
-        made = Decision(yes=True, by=by or getpass.getuser(), value=output, reason=reason)
+        made = Decision(yes=True, by=by or runs.login(), value=output, reason=reason)
         whole = await engine.database.read(lambda tx: runs.find(tx, run_id))
         await engine.database.read(lambda tx: corrections.refuse_own(tx, self.definition.access, whole, made.by))
         return whole, made

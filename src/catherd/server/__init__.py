@@ -1,0 +1,1 @@
+"""Turns a request into a call on `Team`: the HTTP API and the console."""
