@@ -196,7 +196,7 @@ class Gate:
         if not isinstance(condition := ticket.tool.approval, str):
             return condition
         try:
-            return expression(condition, ("args",)).holds({"args": ticket.args})
+            return expression(condition, ("args",)).holds({"args": ticket.tool.validated(ticket.args)})
         except ExpressionError:
             return True
 
@@ -204,10 +204,9 @@ class Gate:
         tool = ticket.tool
         if tool.repeat:
             return digest(tool.name, self.task.id, ticket.key)
+        args = tool.validated(ticket.args, chosen=not tool.key)
         try:
-            return digest(
-                tool.name, expression(tool.key, ("args",)).evaluate({"args": ticket.args}) if tool.key else ticket.args
-            )
+            return digest(tool.name, expression(tool.key, ("args",)).evaluate({"args": args}) if tool.key else args)
         except ExpressionError as error:
             raise Refused(f"the tool's key `{tool.key}` cannot be evaluated: {error}") from None
 

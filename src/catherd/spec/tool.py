@@ -11,12 +11,13 @@ from typing import Annotated, Any, Literal, TypedDict, Unpack, overload
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, create_model
 
 from catherd.spec import code
+from catherd.spec.arguments import as_data
 from catherd.spec.errors import UsageError, describe, dotted, unknown
 from catherd.spec.expression import expression
 from catherd.spec.fields import seconds
 from catherd.spec.sandbox import Sandbox
 from catherd.spec.schema import Schema
-from catherd.spec.values import decode, digest, lenient
+from catherd.spec.values import digest
 
 Effect = Literal["read", "idempotent", "once"]
 SANDBOX_GRACE = 60.0  # a sandbox keeps its own time; this is for copying sources and waiting for a place
@@ -93,6 +94,10 @@ class Tool:
             raise ValueError("a tool that only reads has nothing to undo or reconcile")
         if not self.timeout > 0:
             raise ValueError("the timeout must be above zero")
+        if not isinstance(self.approval, bool | str) or not isinstance(self.key, str | None):
+            raise ValueError('`approval` and `key` are expressions over the arguments, such as "args.amount > 100"')
+        _require_takes(self.undo, "undo", "args", "result")
+        _require_takes(self.reconcile, "reconcile", "args")
         names = self.arguments.json.get("properties")
         if self.scope and names is not None and self.scope not in names:
             raise ValueError("in `scope`: " + unknown("argument", self.scope, names))
@@ -119,8 +124,13 @@ class Tool:
         return {info.alias or name: getattr(built, name) for name, info in type(built).model_fields.items()}
 
     def completed(self, args: dict[str, Any]) -> dict[str, Any]:
-        """Valid arguments in one canonical form, so that a spelled-out default makes no new effect."""
-        return typing.cast(dict[str, Any], decode(lenient(self.keywords(args))))
+        """Valid arguments as they are recorded and shown: what was sent, and the defaults."""
+        return {name: value for name, value in self.arguments.defaults.items() if value is not None} | args
+
+    def validated(self, args: dict[str, Any], *, chosen: bool = False) -> Any:
+        """What the function will get, as data. With `chosen`, a spelled-out default makes no difference."""
+        built = self.arguments.build(args)
+        return as_data(self.arguments.defaults | built if isinstance(built, dict) else built, chosen=chosen)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -200,6 +210,17 @@ def _require_fit(made: Tool) -> None:
         inspect.signature(made.function).bind(**dict.fromkeys(names))
     except TypeError as error:
         raise ValueError(f"`input` does not fit the function: {error}") from None
+
+
+def _require_takes(function: Callable[..., Any] | None, option: str, *names: str) -> None:
+    """An undo that cannot be called would otherwise be found out only when it is needed."""
+    if function is not None:
+        try:
+            inspect.signature(function).bind(*names, **dict.fromkeys(filter(None, [context_parameter(function)])))
+        except TypeError:
+            raise ValueError(f"`{option}` is a function that takes ({', '.join(names)})") from None
+        except ValueError:  # a built-in function may have no signature
+            pass
 
 
 def _signature(function: Callable[..., Any], notes: Mapping[str, str]) -> Schema:
