@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test lint bench install
 
 demo: .venv/.local
 	$(BIN)/catherd run weekly_report --team examples/support
@@ -14,6 +14,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv/.dev
+	$(BIN)/python benchmarks/peers.py $(ARGS)
 
 install: .venv/.dev
 
