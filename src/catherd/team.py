@@ -3,8 +3,9 @@
 import asyncio
 import copy
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
@@ -23,6 +24,7 @@ from catherd.flow.together import Together
 from catherd.flow.working import DRAIN, SLOTS, working
 from catherd.harness.messages import Account, Decision, Review, RunMessage
 from catherd.insight.calls import artifacts
+from catherd.insight.stream import Event, follow, settled
 from catherd.insight.trace import Trace
 from catherd.models.catalog import Catalog
 from catherd.spec import agent
@@ -128,6 +130,22 @@ class Team(SteppingIn, Together):
 
     def run_sync(self, name: str, input: Any = None, **options: Unpack[RunOptions]) -> Result:
         return block(self.run(name, input, **options))
+
+    async def stream(self, name: str, input: Any = None, **options: Unpack[RunOptions]) -> AsyncGenerator[Event, None]:
+        """Run as `run` does, and give the events of all its tasks as they happen. The last one holds the result."""
+        async with self, aclosing(self.follow(await self.submit(name, input, **options), work=True)) as events:
+            async for event in events:
+                yield event
+
+    async def follow(self, run_id: str, after: int = 0, *, work: bool = False) -> AsyncGenerator[Event, None]:
+        """A run's events from a position on, until it ends or waits for a person. `work` also carries it on."""
+        async with self:
+            run_id = (await self.result(run_id)).run_id
+            outcome = partial(self.resume, run_id) if work else partial(settled, partial(self.result, run_id))
+            events = follow(self._models.shared.live, run_id, partial(self.records, run_id), outcome, after)
+            async with aclosing(events):
+                async for event in events:
+                    yield event
 
     async def submit(self, name: str, input: Any = None, **options: Unpack[RunOptions]) -> str:
         """Store a run and give its id. A worker, or `resume`, does the work."""

@@ -51,6 +51,10 @@ async def conclude(
 ) -> int:
     result = await ask_in_place(context, team, result, trace)
     context.show(render.result_data(result), lambda: render.result(result))
+    return exit_status(result, wanted)
+
+
+def exit_status(result: Result, wanted: str = "succeeded") -> int:
     return 0 if result.status == wanted else 3 if result.status == "waiting" else 1
 
 

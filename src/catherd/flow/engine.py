@@ -16,9 +16,9 @@ from catherd.flow.resources import Resources
 from catherd.flow.runs import Result
 from catherd.flow.tasks import assigned, handle_task, refuse_changed_code
 from catherd.harness import notices
-from catherd.harness.breaker import Breakers
 from catherd.harness.messages import RunMessage, TaskMessage
 from catherd.harness.task import Run
+from catherd.models.breaker import Breakers
 from catherd.models.catalog import Catalog
 from catherd.spec.definition import Definition
 from catherd.spec.values import decode, digest, encode

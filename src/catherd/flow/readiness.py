@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from catherd.harness.messages import RunMessage
+from catherd.models import embeddings
 from catherd.models.catalog import Catalog
 from catherd.spec.agent import Agent
-from catherd.spec.contract import VERIFYING
+from catherd.spec.contract import VERIFYING, Contract
 from catherd.spec.definition import Definition
 from catherd.spec.errors import Fault, NotFoundError, UsageError
 from catherd.spec.expression import expression
@@ -58,6 +59,8 @@ class Readiness:
             if contract.model and contract.model not in team.models:
                 with at("contracts", name, "model"):
                     self._models.get(contract.model)
+            with at("contracts", name, "cache"):
+                _require_cache(contract)
         for name, resource in team.resources.items():
             with at("resources", name):
                 connect(dict(resource.args) if isinstance(resource, Resource) else None, self._env)
@@ -77,6 +80,7 @@ class Readiness:
         team, reached = self._team, self._team.reachable(name)
         limits = [team.limits.run, team.limits.session, team.limits.user, reached[0][0].limits, reached[0][1].limits]
         for contract, agent in reached:
+            _require_cache(contract)
             if isinstance(agent, Agent) and not agent.body:
                 wanted = contract.model or agent.model
                 model = self._models.get(default or "default" if wanted == "default" else wanted)
@@ -102,3 +106,8 @@ class Readiness:
             ]
             names.update(*(expression(text, VERIFYING).members("sources") for text in texts))
         return names
+
+
+def _require_cache(contract: Contract) -> None:
+    if contract.cache and contract.cache.match == "semantic":
+        embeddings.require()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from catherd.flow.children import Children
+from catherd.flow.early import EarlyChildren
 from catherd.harness import ledger
 from catherd.harness.messages import Basis, Error, Report, Stop
 from catherd.harness.task import Passed, Task
@@ -35,11 +36,13 @@ class Progress:
 
 class Flow:
     def __init__(self, task: Task, workflow: Workflow) -> None:
-        self.task, self.workflow, self.children = task, workflow, Children(task)
+        self.task, self.workflow = task, workflow
         self.basis: Basis = "verified"
         self.ended: dict[str, dict[str, Any]] = {}
         self.begun: dict[str, Progress] = {}
         self.variables = {"input": task.message.input, "steps": self.ended}
+        is_streamed = any(step.stream for step in workflow.steps.values())
+        self.children = EarlyChildren(task, workflow, self.variables) if is_streamed else Children(task)
         self._unbegun = dict(workflow.steps)
         self._taints = {name: set(task.tainted) for name in workflow.steps}
 

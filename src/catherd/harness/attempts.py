@@ -1,7 +1,6 @@
 """The one policy for attempts: up a cascade, then retries, then the fallback agent, under a circuit breaker."""
 
 import time
-from collections.abc import Awaitable
 from dataclasses import dataclass
 from itertools import count
 
@@ -16,7 +15,6 @@ from catherd.models.base import Model
 from catherd.spec.agent import Agent
 from catherd.spec.contract import Contract
 from catherd.spec.errors import Failure
-from catherd.spec.limits import TASK_DEFAULTS
 
 MAX_BACKOFF = 300.0
 # Trying the same agent again would end in the same way.
@@ -73,7 +71,8 @@ async def _attempts(task: Task, contract: Contract, first: Agent, budget: Budget
     agents = [first, *([task.run.definition.agents[recovery.fallback]] if recovery.fallback else [])]
     for number in count(1):
         agent = queue[0].agent if queue else agents.pop(0)
-        task.agent, budget.caps, key = agent.name, _caps(agent, contract), f"{number}.ended"
+        task.agent, key = agent.name, f"{number}.ended"
+        budget.assign(agent, contract)
         gate = Gate(task, agent, contract, budget)
         queue = queue or await _tries(gate, f"{number}.route", recovery.retries if number == 1 else 0)
         this = queue.pop(0)
@@ -131,19 +130,16 @@ async def _attempt(gate: Gate, this: Try, number: str) -> Verdict:
     return verdict
 
 
-def _loop(gate: Gate, model: Model, number: str, is_cheap: bool) -> Awaitable[Verdict]:
-    loop = Loop(gate, model, number)
+async def _loop(gate: Gate, model: Model, number: str, is_cheap: bool) -> Verdict:
+    loop, used, caps = Loop(gate, model, number), gate.task.usage, gate.budget.caps
     if is_cheap:
         # The next model is its repair, and keeps at least half of the calls and tokens that the task has left.
-        used, caps = gate.task.usage, gate.budget.caps
         spent = {"model_calls": used.model_calls, "tokens": used.input_tokens + used.output_tokens}
         loop.repairs, gate.budget.caps = 0, {**caps, **{n: (caps[n] + spent[n]) // 2 for n in spent if n in caps}}
-    return loop.run()
-
-
-def _caps(agent: Agent, contract: Contract) -> dict[str, float]:
-    own, other = agent.limits.caps, contract.limits.caps
-    return {**TASK_DEFAULTS, **own, **other} | {name: min(own[name], other[name]) for name in own.keys() & other.keys()}
+    try:
+        return await loop.run()
+    finally:
+        gate.budget.caps = caps
 
 
 def _recount(gate: Gate, prefix: str) -> None:

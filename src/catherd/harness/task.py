@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from catherd.bus.mailbox import Mailbox
-from catherd.harness.breaker import Breakers
 from catherd.harness.messages import Briefing, Call, CheckResult, Error, RunMessage, Stop, TaskMessage, Usage, Verdict
-from catherd.models.base import Model
+from catherd.models.breaker import Breakers
 from catherd.models.catalog import Catalog
 from catherd.spec.agent import Agent
 from catherd.spec.contract import Contract
@@ -67,9 +66,6 @@ class Run:
     @property
     def env(self) -> Mapping[str, str]:
         return self.workshop.env
-
-    def model(self, agent: Agent) -> Model:
-        return self.models.get(self.request.model or "default" if agent.model == "default" else agent.model)
 
 
 class Task:

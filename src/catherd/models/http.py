@@ -65,6 +65,8 @@ class Endpoint:
                 if on_event and response.status < 300 and response.content_type != "application/json":
                     await self._stream(response, on_event, limit)
                     return None
+                if 300 <= response.status < 400:
+                    raise ModelError(f"HTTP {response.status}: redirects are not followed; give the new `base_url`")
                 data = bytearray()
                 while chunk := await response.content.readany():
                     if len(data := data.__iadd__(chunk)) > MAX_REPLY:

@@ -94,7 +94,7 @@ class Chain:
         self.price = dearest(link.pricing.most for link in links)
         self.name, self.max_tokens = first.name, first.max_tokens
         self.window = first.settings.window or getattr(first.model, "window", None)
-        if hasattr(first.model, "prepare"):
+        if any(hasattr(link.model, "prepare") for link in links):
             self.prepare = self._prepare
 
     async def complete(self, request: Request) -> Reply:
@@ -112,8 +112,10 @@ class Chain:
         raise AssertionError("unreachable")
 
     async def _prepare(self) -> None:
+        """A fallback's weights are loaded only once it is needed."""
         try:
-            await self.links[0].model.prepare()  # type: ignore[attr-defined]
+            if prepare := getattr(self.links[0].model, "prepare", None):
+                await prepare()
         except ModelError:
             if len(self.links) == 1:
                 raise

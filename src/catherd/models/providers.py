@@ -1,5 +1,6 @@
 """The providers by their short names: each is a wire, an address and the usual variables."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib import import_module
@@ -83,6 +84,8 @@ def completed(settings: ModelSettings, env: Env) -> ModelSettings:
         raise UsageError(f"{provider.key_variables[0]} is not set; set it in the environment or in .env")
     if name == "ollama" and "://" not in url:  # OLLAMA_HOST is often a bare host
         url = f"http://{url}" if ":" in url.rpartition("]")[2] else f"http://{url}:11434"
+    if name in ("llama-server", "vllm", "openai", "openai-chat") and re.fullmatch(r"https?://[^/?]+/?", url):
+        url = url.rstrip("/") + "/v1"  # these servers print their address without it
     return replace(settings, name=settings.name or name, base_url=url, api_key=key or None)
 
 

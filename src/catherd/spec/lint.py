@@ -13,6 +13,7 @@ from catherd.spec.errors import Fault, Where, unknown
 from catherd.spec.expression import ExpressionError, templates
 from catherd.spec.fields import NAME
 from catherd.spec.limits import Spending
+from catherd.spec.lint_models import lint_models
 from catherd.spec.paths import field_schema, parse_path
 from catherd.spec.schema import Schema
 from catherd.spec.together import PARENT, PERSON, matches
@@ -36,6 +37,7 @@ def lint(team: Definition) -> Faults:
     for scope in ("run", "session", "user"):
         yield from _quotas(team, getattr(team.limits, scope), ("limits", scope))
     yield from _nesting(team)
+    yield from lint_models(team)
 
 
 def _agent(team: Definition, agent: Agent, at: Where) -> Faults:

@@ -22,8 +22,15 @@ STATUSES = ("running", "waiting", "succeeded", "failed", "cancelled")
 @click.option("--user", help="Whose run it is. [default: the login name]")
 @click.option("--session", help="The session that it belongs to.")
 @click.option("--detach", is_flag=True, help="Print the run's id, and leave the work to a worker.")
+@click.option("--stream", is_flag=True, help="Show each event, and the models' text as it is written.")
 async def run(
-    context: Context, name: str | None, given: str | None, sources: tuple[str, ...], detach: bool, **rest: Any
+    context: Context,
+    name: str | None,
+    given: str | None,
+    sources: tuple[str, ...],
+    detach: bool,
+    stream: bool,
+    **rest: Any,
 ) -> int:
     """Run the contract or the workflow NAME."""
     from catherd.cli.progress import carry_on
@@ -45,6 +52,10 @@ async def run(
                 f"Note: run {earlier.run_id} has the same input and is not finished; see `catherd resume`.", err=True
             )
         run_id = await team.submit(name, value, **options)
+        if stream:
+            from catherd.cli.streaming import show
+
+            return await show(context, team, team.follow(run_id, work=not detach))
         if detach:
             context.show({"run_id": run_id, "status": (await team.result(run_id)).status}, lambda: run_id)
             return 0
