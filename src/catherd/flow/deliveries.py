@@ -9,7 +9,7 @@ from catherd.flow import events, lanes
 from catherd.flow.children import Children
 from catherd.harness import entries
 from catherd.harness.envelope import hops, shown
-from catherd.harness.messages import Basis, Hop, Message, Report, RunMessage, Stop
+from catherd.harness.messages import Basis, Error, Hop, Message, Report, RunMessage, Stop
 from catherd.harness.own import once
 from catherd.harness.task import Passed, Task
 from catherd.spec.definition import Definition
@@ -28,6 +28,11 @@ class Delivery:
     input: Any
     lane: str | None
     event: Message | None = None
+
+    @property
+    def is_aside(self) -> bool:
+        """Work on one of the harness's own events, such as an alert, has no say in how the run that sent it ends."""
+        return bool(self.event and self.event.ancestry and (self.event.topic or "").startswith(OWN_TOPICS))
 
 
 def first_slots(team: Definition, request: RunMessage) -> list[tuple[str | None, str]]:
@@ -83,7 +88,8 @@ class Deliveries:
 
     def outcome(self) -> tuple[Any, Basis]:
         """The run's output, and the weakest basis among its tasks."""
-        request, bases = self.task.run.request, {report.basis for report in self.reports.values()}
+        request = self.task.run.request
+        bases = {report.basis for name, report in self.reports.items() if not self._all[name].is_aside}
         basis: Basis = "degraded" if "degraded" in bases else "person" if "person" in bases else "verified"
         if not request.event:
             return self.reports[request.name].output, basis
@@ -115,7 +121,7 @@ class Deliveries:
                 self._moved.add(record.value)
             elif record.kind == "report" and (delivery := self._all.get(record.key.removeprefix("report:"))):
                 self.reports[delivery.name] = report = self.children.receive(delivery.name, record)
-                if report.error:
+                if report.error and not delivery.is_aside:
                     raise Passed(report.error)
                 if delivery.lane and f"left:{delivery.name}" not in self.task.mailbox.records:
                     self._leaving.append(delivery)
@@ -151,7 +157,7 @@ class Deliveries:
             path = [*event.ancestry, Hop(task=delivery.name, contract=delivery.contract, mark=mark, via=event.topic)]
             if any((hop.contract, hop.mark) == (delivery.contract, mark) for hop in event.ancestry):
                 raise Failure("cycle", f"{delivery.contract} got the same payload from its own work: {shown(path)}")
-            if hops(path) > limit:
+            if hops(path) > limit and not delivery.is_aside:
                 raise Failure("hop_limit", f"events went on for more than {limit} hops: {shown(path)}")
         try:
             self.children.send(
@@ -160,10 +166,14 @@ class Deliveries:
                 None,
                 delivery.input,
                 ancestry=path,
+                optional=delivery.is_aside,
                 tainted=event.tainted if event else None,
             )
         except InputError as error:
-            raise Failure("invalid_input", f"{delivery.name}: {error}") from None
+            if not delivery.is_aside:
+                raise Failure("invalid_input", f"{delivery.name}: {error}") from None
+            unfit = Error(code="invalid_input", message=str(error))
+            self.reports[delivery.name] = Report(status="failed", agent="", error=unfit)
 
     async def _move_lanes(self) -> None:
         mailbox, leaving = self.task.mailbox, self._leaving

@@ -62,10 +62,11 @@ def post_event(post: Post, task: Task, event: Message) -> None:
         wake(post, waiter, event)
 
 
-def announce(task: Task, name: str, payload: dict[str, Any]) -> None:
-    """Emit one of the harness's own events, once for a task."""
-    if (key := f"announced:{name}") not in task.mailbox.records:
-        event = sealed(task, Message(id=digest(task.id, name), kind="event", topic=OWN_TOPICS + name, payload=payload))
+def announce(task: Task, name: str, payload: dict[str, Any], subject: str = "") -> None:
+    """Emit one of the harness's own events, once for a task and a subject. Work on such an event emits none."""
+    is_echo = any(hop.via and hop.via.startswith(OWN_TOPICS) for hop in task.message.ancestry)
+    if (key := f"announced:{name}{subject}") not in task.mailbox.records and not is_echo:
+        event = sealed(task, Message(id=digest(task.id, key), kind="event", topic=OWN_TOPICS + name, payload=payload))
         event.ancestry = ancestry(task)
         task.mailbox.write(key, "announced", None, lambda post: post_event(post, task, event))
 

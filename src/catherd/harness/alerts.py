@@ -9,12 +9,12 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from catherd.bus.bus import Bus
-from catherd.harness.notices import announce
+from catherd.harness.messages import Verdict
+from catherd.harness.notices import tell
 from catherd.harness.task import Task
 from catherd.spec.values import brief
 from catherd.store.database import Transaction
 
-TOPIC = "catherd.alert"
 FACTOR = 3
 FLOOR = 1.0  # no shorter task is slow, so quick ones never ask the store
 FEWEST = 20
@@ -37,13 +37,14 @@ class _Timed(msgspec.Struct):
 def alert(task: Task, cause: str, text: str) -> None:
     if (key := f"alert:{cause}") not in task.mailbox.records:
         about = {"task": task.id, "contract": task.message.contract, "agent": task.agent}
-        event = {"topic": TOPIC, "payload": {"cause": cause, "message": text, **about}}
-        task.mailbox.write(key, "event", event, lambda post: announce(post, task, key, "alert", text))
+        task.mailbox.write(key, "alert", {"cause": cause, "message": text, **about})
+        tell(task, key, "alert", text, cause=cause)
 
 
 def note_rejection(task: Task, complaint: str) -> None:
-    """A verdict that passes ends the task, so any two verdicts are two rejections in a row."""
-    if sum(record.kind == "verdict" for record in task.mailbox.records.values()) >= 2:
+    """The newest verdict has failed. An answer from the cache is not the agent's, and does not count."""
+    verdicts = [r for r in task.mailbox.records.values() if r.kind == "verdict" and r.key != "cache.verdict"]
+    if len(verdicts) >= 2 and verdicts[-2].read(Verdict).failed:
         alert(task, "rejected", f"The answer failed validation twice in a row: {brief(complaint, 500)}")
 
 

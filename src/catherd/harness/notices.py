@@ -4,6 +4,7 @@ from catherd.bus.post import Post
 from catherd.harness.messages import Review, Value
 from catherd.harness.task import Task
 from catherd.spec.oversight import Level
+from catherd.spec.together import OWN_TOPICS
 from catherd.spec.values import digest
 
 PREFIX = "!"  # no task's name can start with it
@@ -20,7 +21,17 @@ class Notice(Value):
     review: str | None = None
 
 
-def announce(post: Post, task: Task, subject: str, level: Level, text: str, review: str | None = None) -> None:
+def tell(task: Task, subject: str, level: Level, text: str, review: str | None = None, **more: str) -> None:
+    """With the task's next commit, send a notice to each channel, and an event to the contracts that subscribe."""
+    team, topic = task.run.definition, "review" if review else "alert"
+    if task.announce and team.subscribers(OWN_TOPICS + topic):
+        about = {"task": task.id, "contract": task.message.contract, "agent": task.agent, "level": level}
+        task.announce(task, topic, about | {"message": text} | ({"review": review} if review else more), subject)
+    if team.notify and (key := f"told:{subject}") not in task.mailbox.records:
+        task.mailbox.write(key, "told", None, lambda post: _notify(post, task, subject, level, text, review))
+
+
+def _notify(post: Post, task: Task, subject: str, level: Level, text: str, review: str | None) -> None:
     for name, channel in task.run.definition.notify.items():
         if level in channel.on and not task.run.request.rerun:
             mark = digest(post.run, task.id, subject, name)
@@ -29,10 +40,6 @@ def announce(post: Post, task: Task, subject: str, level: Level, text: str, revi
             )
             notice.review = review
             post.open(PREFIX + mark, "", "notice", notice)
-
-
-def announce_review(post: Post, task: Task, review: Review) -> None:
-    announce(post, task, review.id, level_of(review), review.question, review.id)
 
 
 def level_of(review: Review) -> Level:

@@ -69,6 +69,7 @@ def _texts(gate: Gate, told: Briefing) -> dict[str, str]:
     system = [as_text(fill(gate.agent.instructions, {"input": given})).strip()]
     for name, files in gate.sources.items():
         system.append(_preloaded(name, files) if name in gate.agent.preload else _described(name, files))
+    system += [f"Example. Input: {as_text(e.input)} Right answer: {as_text(e.output)}" for e in contract.examples]
     system += [f"When you are done, call {ANSWER}.", *told.known]
     task = [as_text(fill(contract.objective, {"input": given})).strip()]
     task.append(f"Input: {as_text(given)}" if given not in ({}, None) and not is_chat(gate.task) else "")

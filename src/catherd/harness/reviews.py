@@ -5,7 +5,7 @@ from typing import Any
 
 from catherd.bus.post import Post
 from catherd.harness.messages import Decision, Review, ReviewKind
-from catherd.harness.notices import announce_review
+from catherd.harness.notices import level_of, tell
 from catherd.harness.task import Task
 from catherd.spec.values import digest, encode
 
@@ -48,12 +48,8 @@ def raise_review(
         **about,
     )
     row = (asked.id, asked.run_id, asked.task, kind, now, expires, encode(asked))
-
-    def put(post: Post) -> None:
-        post.tx.execute(_OPEN, *row)
-        announce_review(post, task, asked)
-
-    task.mailbox.write(f"review:{review_id}", "review", asked, put)
+    task.mailbox.write(f"review:{review_id}", "review", asked, lambda post: post.tx.execute(_OPEN, *row))
+    tell(task, review_id, level_of(asked), question, review_id)
     return asked
 
 

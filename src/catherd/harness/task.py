@@ -84,6 +84,7 @@ class Task:
         # The rooms above know of other tasks, so they supply the tools that deal with them, given the gate.
         self.own_tools: Callable[[Any], Mapping[str, Tool]] = lambda gate: {}
         self.accept: Callable[[str, Verdict], Awaitable[None]] | None = None
+        self.announce: Callable[[Task, str, dict[str, Any], str], None] | None = None  # one of the harness's events
         # While a task undoes its effects, neither a stop nor a limit ends it.
         self.undoing = False
         self._worked, self._since = 0.0, time.monotonic()

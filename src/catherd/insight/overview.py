@@ -79,12 +79,9 @@ def count_reviews(tx: Transaction, user: str | None) -> int:
 
 def alerts(tx: Transaction, limit: int, before: int | None, user: str | None) -> list[Alert]:
     tests, values = where({"id < ?": before, "(SELECT owner FROM runs WHERE runs.id = run) = ?": user})
-    sql = (
-        "SELECT id, run, at, body FROM journal WHERE kind = 'event' AND key IN ('alert:slow', 'alert:rejected')"
-        f" AND {tests} ORDER BY id DESC LIMIT ?"
-    )
+    sql = f"SELECT id, run, at, body FROM journal WHERE kind = 'alert' AND {tests} ORDER BY id DESC LIMIT ?"
     rows = tx.execute(sql, *values, limit)
-    return [Alert(number, run, at, **msgspec.json.decode(body)["payload"]) for number, run, at, body in rows]
+    return [Alert(number, run, at, **msgspec.json.decode(body)) for number, run, at, body in rows]
 
 
 def depth(tx: Transaction) -> int:

@@ -27,7 +27,7 @@ class Story:
         self.began, self.ended = run.created, run.finished or time.time()
         self.links = {r.kind: r.value for r in records if r.kind in ("revision", "revised")}
         self.reused = {r.task for r in records if r.kind == "given"}
-        self.alerts = [r.value["payload"] for r in records if r.key.startswith("alert:")]
+        self.alerts = [r.value for r in records if r.kind == "alert"]
         self.deliveries = list({r.task: r.value for r in records if r.kind == "delivery"}.values())
         self.max_events = MAX_EVENTS
 

@@ -1,7 +1,7 @@
 CREATE INDEX runs_by_name ON runs (name, id);
 CREATE INDEX runs_by_owner ON runs (owner, id);
 CREATE INDEX runs_gone_wrong ON runs (id) WHERE status IN ('failed', 'cancelled');
-CREATE INDEX journal_alerts ON journal (id) WHERE kind = 'event' AND key IN ('alert:slow', 'alert:rejected');
+CREATE INDEX journal_alerts ON journal (id) WHERE kind = 'alert';
 
 CREATE TABLE corrections (id {serial}, run TEXT NOT NULL, contract TEXT NOT NULL, body {json} NOT NULL);
 CREATE INDEX corrections_by_run ON corrections (run);
