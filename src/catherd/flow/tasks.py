@@ -1,7 +1,6 @@
 """The handler of a task's mailbox: do the work, recover if the contract says how, and report to the parent."""
 
 import logging
-from functools import partial
 
 import msgspec
 
@@ -91,7 +90,7 @@ def _prepare(task: Task, began: float, contract: Contract, handler: Agent | Work
         # Its limits hold for it and the tasks under it together.
         shared = enumerate(each.caps for each in (contract.limits, handler.limits) if each.caps)
         task.accounts += [Account(id=f"{task.run.id}/{task.id}#{at}", label=task.id, caps=caps) for at, caps in shared]
-    task.own_tools, task.accept, task.announce = own_tools, partial(accept, task, contract), announce
+    task.own_tools, task.accept, task.announce = own_tools, accept, announce
     # A call that is replayed does not come to these again.
     for record in task.mailbox.mail:
         if record.kind == "tainted":

@@ -1,16 +1,19 @@
 """Everything that a model is told, and how its replies are read."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 import msgspec
 
 from catherd.harness.briefing import briefing, is_chat
 from catherd.harness.gate import Gate, unwrapped
+from catherd.harness.grounding import Grounding
 from catherd.harness.messages import Briefing, Call
 from catherd.harness.verify import Answer
 from catherd.models.base import Conversation, Offer, Prompt, Reply, ToolCall, Turn
 from catherd.models.chat import arguments
+from catherd.spec.contract import Ground
 from catherd.spec.errors import Failure, UsageError
 from catherd.spec.expression import ExpressionError, fill
 from catherd.spec.schema import Json, Schema
@@ -57,11 +60,23 @@ async def opening(gate: Gate, attempt: str) -> Conversation:
     turns: list[Turn] = [turn for said, replied in told.chat for turn in (Prompt(said), Reply(text=replied))]
     if told.notes:
         turns[:0] = Prompt("What have we said so far?"), Reply(text=told.notes)
-    tools = [Offer(n, tool.description, gate.grounding(n).asked(tool.arguments.json)) for n, tool in gate.tools.items()]
-    answer = as_arguments(gate.grounding("output").asked(contract.output.json), contract.output)
-    answer = {**answer, "properties": answer.get("properties", {}) | _EXTRAS}
-    tools += [Offer(ANSWER, "Give the result of the task.", answer), _DECLINE, *[_READ_ON] * bool(tools)]
+    rules = tuple(contract.grounding.items())
+    tools = [_offer(name, tool.description, tool.arguments, rules) for name, tool in gate.tools.items()]
+    tools += [_answer(contract.output, rules), _DECLINE, *[_READ_ON] * bool(tools)]
     return Conversation(texts["system"], tools, [*turns, Prompt(texts["task"])])
+
+
+@lru_cache(maxsize=4096)
+def _offer(name: str, description: str, arguments: Schema, rules: tuple[tuple[str, Ground], ...]) -> Offer:
+    return Offer(name, description, Grounding(name, dict(rules)).asked(arguments.json))
+
+
+@lru_cache(maxsize=4096)
+def _answer(output: Schema, rules: tuple[tuple[str, Ground], ...]) -> Offer:
+    schema = as_arguments(Grounding("output", dict(rules)).asked(output.json), output)
+    return Offer(
+        ANSWER, "Give the result of the task.", schema | {"properties": schema.get("properties", {}) | _EXTRAS}
+    )
 
 
 def _texts(gate: Gate, told: Briefing) -> dict[str, str]:

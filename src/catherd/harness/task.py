@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from catherd.bus.mailbox import Mailbox
@@ -83,14 +84,14 @@ class Task:
         self.heard: set[str] = set()  # the children whose reports have been counted
         # The rooms above know of other tasks, so they supply the tools that deal with them, given the gate.
         self.own_tools: Callable[[Any], Mapping[str, Tool]] = lambda gate: {}
-        self.accept: Callable[[str, Verdict], Awaitable[None]] | None = None
+        self.accept: Callable[[Task, Contract, str, Verdict], Awaitable[None]] | None = None
         self.announce: Callable[[Task, str, dict[str, Any], str], None] | None = None  # one of the harness's events
         # While a task undoes its effects, neither a stop nor a limit ends it.
         self.undoing = False
         self._worked, self._since = 0.0, time.monotonic()
         self._pauses = self._waits = 0
         self._alarms: set[asyncio.Future[None]] = set()
-        mailbox.on_mail = self._alarm
+        mailbox.on_mail = partial(_ring_all, self._alarms)  # a method would make a cycle
         self.move("ready")
 
     def grants(self, agent: Agent, contract: Contract) -> tuple[dict[str, Tool], dict[str, Files]]:
@@ -169,6 +170,9 @@ class Task:
         loop, future = asyncio.get_running_loop(), asyncio.ensure_future(work)
         give_up = None if timeout is None else time.monotonic() + timeout
         try:
+            if not firm:
+                self.guard()
+            await asyncio.sleep(0)  # quick work is then done, and needs no timer
             while not future.done():
                 spans = [] if give_up is None else [give_up - time.monotonic()]
                 if spans and spans[0] <= 0:
@@ -203,10 +207,11 @@ class Task:
             if timer:
                 timer.cancel()
 
-    def _alarm(self) -> None:
-        for alarm in self._alarms:
-            if not alarm.done():
-                alarm.set_result(None)
+
+def _ring_all(alarms: "set[asyncio.Future[None]]") -> None:
+    for alarm in alarms:
+        if not alarm.done():
+            alarm.set_result(None)
 
 
 class Overrun(Exception):

@@ -47,7 +47,7 @@ async def verify(task: Task, contract: Contract, key: str, answer: Answer) -> Ve
         if verdict.failed:
             note_rejection(task, complaint(verdict))
     if task.accept and not verdict.failed:
-        await task.accept(key, verdict)
+        await task.accept(task, contract, key, verdict)
     task.checks = verdict.checks
     return verdict
 

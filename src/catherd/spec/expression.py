@@ -5,13 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from functools import cache, lru_cache
-from typing import Any, Protocol
-
-from cel_expr_python import cel
+from functools import cache, cached_property, lru_cache
+from typing import TYPE_CHECKING, Any, Protocol
 
 from catherd.spec.errors import Where, unknown
 from catherd.spec.values import as_text
+
+if TYPE_CHECKING:
+    from cel_expr_python import cel
 
 MAX_LENGTH = 10_000
 _STRING = r'''"""[\s\S]*?"""|\'\'\'[\s\S]*?\'\'\'|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*\''''
@@ -20,6 +21,7 @@ _NAMES = re.compile(rf"{_STRING}|(?<![\w.])([A-Za-z_]\w*){_MEMBER}?")
 _WHOLE_SOURCE = re.compile(
     rf"{_STRING}|(?<![\w.])(?:(count_by|sum|pluck|size)\(\s*sources{_MEMBER}\s*(?=[,)])|sources{_MEMBER}\.size\((?=\)))"
 )
+_PATH = re.compile(r"[a-z]+(\.(?!(in|true|false|null)\b)[A-Za-z_]\w*)*", re.ASCII)
 _BRACES = re.compile(rf"{_STRING}|[{{}}]")
 
 
@@ -45,21 +47,27 @@ class Expression:
         self.text = text
         if len(text) > MAX_LENGTH:
             raise ExpressionError(f"an expression can be {MAX_LENGTH:,} characters long at most")
-        self._program = _compile(text, variables)
+        # Handing a value on is the commonest use, and needs no CEL, which is slow to load.
+        path = text.split(".") if _PATH.fullmatch(text) else [""]
+        self._path, self._variables = path if path[0] in variables and path[0] != "sources" else [], variables
+        if not self._path:
+            self._program = _compile(text, variables)
         # The members that the text names on each variable; None stands for the variable as a whole.
         self.reads = _reads(text, variables)
         # A table can have a million rows, so it is asked for totals where CEL would walk it.
         if "sources" in self.reads and (pushed := _WHOLE_SOURCE.sub(_ask_source, text)) != text:
             self._program, text = _compile(pushed, variables), pushed
         self._needs = _reads(text, variables)
-        self._path = text.split(".") if re.fullmatch(r"[a-z]\w*(\.\w+)*", text) and "sources" not in self.reads else []
+
+    @cached_property
+    def _program(self) -> "cel.Expression":
+        return _compile(self.text, self._variables)
 
     def members(self, variable: str) -> set[str]:
         return {name for name in self.reads.get(variable, ()) if name}
 
     def evaluate(self, variables: Mapping[str, Any]) -> Any:
         if self._path:
-            # Handing a value on is the commonest use, and needs no copy into CEL and back.
             found: Any = variables
             for part in self._path:
                 if not isinstance(found, dict) or part not in found:
@@ -67,6 +75,8 @@ class Expression:
                 found = found[part]
             else:
                 return found
+        from cel_expr_python import cel
+
         token = _sources.set(variables.get("sources", {}))
         try:
             data = {name: _needed(name, variables[name], members) for name, members in self._needs.items()}
@@ -166,7 +176,7 @@ def _ask_source(found: re.Match[str]) -> str:
     return f'source_{found[1] or "size"}("{name}"' if name else found[0]
 
 
-def _compile(text: str, variables: tuple[str, ...]) -> cel.Expression:
+def _compile(text: str, variables: tuple[str, ...]) -> "cel.Expression":
     try:
         return _environment(variables).compile(text)
     except RuntimeError as error:
@@ -213,7 +223,8 @@ def _on_source(method: str) -> Callable[..., Any]:
 
 
 @cache
-def _environment(variables: tuple[str, ...]) -> cel.Env:
+def _environment(variables: tuple[str, ...]) -> "cel.Env":
+    from cel_expr_python import cel
     from cel_expr_python.ext import ext_bindings, ext_lists, ext_math, ext_optional, ext_strings
 
     rows, text = cel.Type.List(cel.Type.DYN), cel.Type.STRING

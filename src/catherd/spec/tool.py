@@ -125,7 +125,7 @@ class Tool:
 
     def completed(self, args: dict[str, Any]) -> dict[str, Any]:
         """Valid arguments as they are recorded and shown: what was sent, and the defaults."""
-        return {name: value for name, value in self.arguments.defaults.items() if value is not None} | args
+        return args | {n: value for n, value in self.arguments.defaults.items() if n not in args and value is not None}
 
     def validated(self, args: dict[str, Any], *, chosen: bool = False) -> Any:
         """What the function will get, as data. With `chosen`, a spelled-out default makes no difference."""

@@ -55,7 +55,7 @@ class SQLite:
         self.path, self._connection = path, connection
         self._loop = asyncio.get_running_loop()
         self._jobs: list[Job] = []
-        self._sync = self._syncing = False
+        self._sync = self._syncing = self._is_gathering = False
         self._blocked_since: float | None = None
 
     @classmethod
@@ -78,10 +78,10 @@ class SQLite:
 
     async def write(self, work: Callable[[Transaction], T], *, sync: bool = False) -> T:
         done: asyncio.Future[T] = self._loop.create_future()
-        if not self._jobs:
-            self._loop.call_soon(self._flush)
         self._jobs.append((work, done))
         self._sync |= sync
+        if not self._is_gathering:
+            self._gather()
         return await done
 
     async def read(self, work: Callable[[Transaction], T]) -> T:
@@ -97,6 +97,17 @@ class SQLite:
     async def close(self) -> None:
         self._connection.close()
 
+    def _gather(self) -> None:
+        """Commit what there is, and then once a turn for as long as more comes. So a lone write does not wait."""
+        self._is_gathering = bool(self._jobs)
+        if self._jobs:
+            try:
+                self._flush()
+            finally:
+                self._loop.call_later(0.002, self._gather) if self._blocked_since else self._loop.call_soon(
+                    self._gather
+                )
+
     def _flush(self) -> None:
         try:
             if self._sync != self._syncing:
@@ -106,9 +117,7 @@ class SQLite:
         except sqlite3.Error as error:
             # Another process is writing. Waiting inside SQLite would stall every run in this one.
             self._blocked_since = self._blocked_since or time.monotonic()
-            if _is_busy(error) and time.monotonic() - self._blocked_since < LOCK_WAIT:
-                self._loop.call_later(0.002, self._flush)
-            else:
+            if not _is_busy(error) or time.monotonic() - self._blocked_since > LOCK_WAIT:
                 self._fail(self._take(), error)
             return
         jobs, tx = self._take(), _Transaction(self._connection)
@@ -120,7 +129,8 @@ class SQLite:
             tx.fail(_explained(self.path, error))
             self._fail(jobs, error)
             return
-        for callback in tx.callbacks:
+        callbacks, tx.callbacks, tx.on_failure = tx.callbacks, [], []  # they refer to it, and would make a cycle
+        for callback in callbacks:
             callback()
         for (_, done), (result, raised) in zip(jobs, outcomes, strict=True):
             if not done.cancelled():  # a callback may have evicted its handler
