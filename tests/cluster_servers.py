@@ -44,7 +44,9 @@ class Server:
         self.folder = Path(tempfile.mkdtemp(prefix="catherd-"))
         self.port, self.tls_port, self.process = free_port(), free_port(), None
         self.cert, self.key, self.log = self.folder / "cert.pem", self.folder / "key.pem", self.folder / "log"
-        request = shlex.split("req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test -addext subjectAltName=IP:127.0.0.1")
+        request = shlex.split(
+            "req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+        )
         subprocess.run(
             [program("openssl"), *request, "-keyout", self.key, "-out", self.cert], check=True, capture_output=True
         )

@@ -1,6 +1,7 @@
 """The examples' own logic, on a model that follows the moves that it is offered."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -22,6 +23,8 @@ class Obedient:
         args |= (
             {"query": "first reply"} if "query" in fields else {"group_by": "category"} if "group_by" in fields else {}
         )
+        if "answer" in fields:
+            args["answer"] = (re.findall(r"\d+", request.conversation.turns[0].text) or ["unknown"])[0]
         return Reply(calls=[ToolCall(name, args)])
 
 
@@ -62,3 +65,29 @@ async def test_the_refund_desk(order, status, books):
     assert [
         json.loads(line)["what"] for line in (team.folder / ".catherd/books.jsonl").read_text().splitlines()
     ] == books
+
+
+async def test_the_research_brief_gives_each_fact_its_source_and_date_and_admits_what_is_unknown():
+    result = await example("research").run("brief", {"topics": ["employees", "revenue", "patents"]})
+    found = [
+        (row["answer"], *map(row["evidence"].get, ("standing", "source", "date"))) for row in result.output["brief"]
+    ]
+    assert found == [
+        ("455", "disputed", "filings/2026-08-31-half-year.md", "2026-08-31"),
+        ("61", "confirmed", "press/2026-09-14-exports.md", "2026-09-14"),
+        ("unknown", "unknown", None, None),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("item", "quantity", "status", "last"),
+    [
+        ("chair", 1, "succeeded", ["A1: mail sent for customer.shipped"]),
+        ("lamp", 1, "succeeded", ["A1: mail sent for customer.wants_to_wait"]),
+        ("lamp", 11, "waiting", []),
+    ],
+)
+async def test_the_order_agents(item, quantity, status, last, capsys):
+    order = {"order": "A1", "item": item, "quantity": quantity, "note": "No hurry."}
+    assert (await example("orders").publish("order.placed", order, key="A1")).status == status
+    assert capsys.readouterr().out.splitlines()[-1:] == last

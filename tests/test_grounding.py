@@ -89,3 +89,16 @@ async def test_a_model_that_can_be_constrained_is_offered_only_sensible_moves():
     fact = offered[1]["final_answer"]["properties"]["facts"]["items"]["properties"]
     assert fact["id"]["enum"] == ["a", "b"]
     assert fact["quote"]["enum"] == ["Cards arrive in five days.", "Ask us after that.", None]
+
+
+async def test_with_no_evidence_a_field_can_only_be_null_and_a_spent_quota_is_not_offered():
+    class Constrained(ScriptedModel):
+        async def complete(self, request):
+            offered.append(request.moves())
+            return await super().complete(request)
+
+    offered, rules = [], {"output.quote": {"quote": "[]"}}
+    team = {"models": {"default": Constrained(call("find", word="x"), answer(id="a"))}}
+    await solo(tools=[find], output=Fact, grounding=rules, limits={"calls": {"find": 1}}, team=team).run("job")
+    assert ["find" in moves for moves in offered] == [True, False]
+    assert offered[1]["final_answer"]["properties"]["quote"]["enum"] == [None]

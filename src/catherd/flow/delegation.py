@@ -7,14 +7,13 @@ from typing import Any
 from catherd.flow.children import REPORT, Children
 from catherd.harness.envelope import ancestry, hops, shown
 from catherd.harness.gate import Gate, Refused
-from catherd.harness.messages import Hop, Report
+from catherd.harness.messages import DELEGATES, Hop, Report
 from catherd.harness.own import OwnTool, own_tool
 from catherd.harness.task import Stopped
 from catherd.spec.agent import Agent, delegate_tool
 from catherd.spec.errors import InputError, unknown
 from catherd.spec.values import digest
 
-VIA = "delegates"
 # These are faults in the team's design, which no coordinator can work around.
 FATAL = ("cycle", "hop_limit", "depth_limit")
 
@@ -54,14 +53,14 @@ async def _delegate(gate: Gate, contract: str, key: str, args: dict[str, Any]) -
     # Named by its content, so that the same task is given out once, however often it is asked for.
     children, name = Children(task), f"{contract}[{digest(args)[:8]}]"
     before, handler = ancestry(task), team.resolve(contract)[1]
-    path = [*before, Hop(task=children.id(name), contract=contract, mark=digest(args["input"]), via=VIA)]
+    path = [*before, Hop(task=children.id(name), contract=contract, mark=digest(args["input"]), via=DELEGATES)]
     limits, above = (
         team.limits.run,
-        before[max((at for at, hop in enumerate(before) if hop.via not in (None, VIA)), default=0) :],
+        before[max((at for at, hop in enumerate(before) if hop.via not in (None, DELEGATES)), default=0) :],
     )
     if any(hop.contract == contract or hop.agent == handler.name for hop in above):
         raise Stopped("cycle", f"{gate.agent.name} delegated to its own ancestor: {shown(path)}")
-    if sum(hop.via == VIA for hop in above) >= limits.depth:
+    if sum(hop.via == DELEGATES for hop in above) >= limits.depth:
         raise Stopped("depth_limit", f"delegation went more than {limits.depth} levels deep: {shown(path)}")
     if hops(path) > limits.hops:
         raise Stopped("hop_limit", f"the work went on for more than {limits.hops} hops: {shown(path)}")

@@ -176,9 +176,8 @@ async def _recover(task: Task, contract: Contract, failed: Failed) -> Report:
     task.time_limit = None  # it may be what failed, and nothing below is work
     if (recovery.escalate or error.code == "escalated") and not failed.is_final:
         await saga.settle_doubts(task)
-        question = (
-            f"Task {task.id} failed ({error.code}): {brief(error.message, 2000)}. Give its output, or let it fail."
-        )
+        how = "was handed over" if error.code == "escalated" else f"failed ({error.code})"
+        question = f"Task {task.id} {how}: {brief(error.message, 2000).rstrip('.')}. Give its output, or let it fail."
         try:
             made = await decision(
                 task, raise_review(task, f"escalation:{task.id}", "escalation", question, schema=contract.output.json)

@@ -118,12 +118,18 @@ class Budget:
         self._used["tokens"] += usage.input_tokens + usage.output_tokens
         self._used["cost"] += usage.cost or 0
 
+    def refusal(self, tool: str, agent: str) -> Failure | None:
+        """Why the task's own limits leave no room for another call."""
+        for name in self._amounts(tool, agent).keys() & self.caps.keys():
+            if self._used[name] + 1 > self.caps[name]:
+                return exhausted("this task", name, self.caps[name])
+        return None
+
     async def admit(self, key: str, tool: str, agent: str) -> Failure | None:
         """Count one tool call against every limit and quota, once however often the task is replayed."""
         amounts, mailbox = self._amounts(tool, agent), self._task.mailbox
-        for name in amounts.keys() & self.caps.keys():
-            if self._used[name] + 1 > self.caps[name]:
-                return exhausted("this task", name, self.caps[name])
+        if refusal := self.refusal(tool, agent):
+            return refusal
         self.count_call(tool, agent)
         if key in mailbox.records or not any(
             name in account.caps for account in self._task.accounts for name in amounts

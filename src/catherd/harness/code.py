@@ -12,7 +12,7 @@ from catherd.bus.mailbox import Fenced
 from catherd.harness import effects, taint
 from catherd.harness.gate import Gate
 from catherd.harness.loop import declined
-from catherd.harness.messages import Call, Verdict
+from catherd.harness.messages import DELEGATES, Call, Verdict
 from catherd.harness.remote import ask_remote
 from catherd.harness.task import Escalated
 from catherd.harness.verify import Answer, rejection, verify
@@ -45,6 +45,8 @@ class AgentTask:
         self.input: Any = gate.contract.input.build(copy.deepcopy(task.message.input))
         self.id, self.run_id, self.contract = task.id, task.run.id, gate.contract.name
         self.user, self.session = task.run.request.user, task.run.request.session
+        cause = task.message.ancestry[-1] if task.message.ancestry else None
+        self.topic = cause.via if cause and cause.task == task.id and cause.via != DELEGATES else None
         self.resources: Mapping[str, Any] = task.run.resources
         self.idempotency_key = idempotency_key
         self._gate, self._attempt = gate, attempt

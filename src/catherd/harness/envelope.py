@@ -35,4 +35,4 @@ def hops(path: list[Hop]) -> int:
 
 
 def shown(path: list[Hop]) -> str:
-    return " ".join(f"→ ({hop.via}) → {hop.contract}" if hop.via else hop.contract for hop in path)
+    return " ".join(f"→ ({hop.via.strip('()')}) → {hop.contract}" if hop.via else hop.contract for hop in path)

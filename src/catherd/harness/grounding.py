@@ -63,11 +63,12 @@ class Grounding:
                 choices = [rule.source.evaluate(seen)] if rule.ground.copy else rule.choices(seen)
             except ExpressionError:
                 return None
-            if not choices and "[]" not in rule.path:
-                return None
-            if not rule.ground.copy and 0 < len(choices) <= MAX_CHOICES:
+            if not rule.ground.copy and len(choices) <= MAX_CHOICES:
                 node = opened(schema, rule.path[1:])
-                node["enum"] = choices + [None] * _allows_null(node)
+                if choices := choices + [None] * _allows_null(node):
+                    node["enum"] = choices
+                elif "[]" not in rule.path:
+                    return None
         return schema
 
     def apply(self, value: Any, seen: Mapping[str, Any], defaults: Json | None = None) -> tuple[Any, list[CheckResult]]:

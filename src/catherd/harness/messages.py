@@ -8,6 +8,7 @@ from catherd.models.base import Reply
 
 Basis = Literal["verified", "degraded", "person"]
 ReviewKind = Literal["approval", "in_doubt", "escalation"]
+DELEGATES = "(delegates)"  # stands where a topic would, and can be taken for none
 
 
 class Value(msgspec.Struct, kw_only=True, omit_defaults=True):

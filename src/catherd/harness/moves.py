@@ -24,7 +24,9 @@ def moves(gate: Gate, talk: Conversation, rejected: Verdict | None, is_stuck: bo
     offers = {offer.name: offer.parameters for offer in talk.tools}
     found: dict[str, Json] = {}
     for name, tool in gate.tools.items():
-        schema = gate.grounding(name).narrowed(offers[name], seen)
+        schema = (
+            None if gate.budget.refusal(name, gate.agent.name) else gate.grounding(name).narrowed(offers[name], seen)
+        )
         if schema and (schema := _fresh(gate, tool, _with_choices(gate, tool, schema), is_stuck)):
             found[name] = schema
     owed = {

@@ -1,15 +1,17 @@
 """Compiles the calls that are open to a model into a llama.cpp grammar (GBNF).
 
-A grammar only steers. What it does not express, such as a pattern or a bound, the gate and the checks enforce.
+A grammar only steers. What it does not express, such as a pattern or a wide range, the gate and the checks enforce.
 """
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from catherd.spec.schema import Json
 
 MAX_REPEAT = 1000  # llama.cpp refuses longer counted repetitions
+MAX_RANGE = 200
 _COMMON = r"""
 char ::= [^"\\\x00-\x1F\x7F] | "\\" ["\\/bfnrt]
 string ::= "\"" char* "\""
@@ -65,6 +67,8 @@ class _Compiler:
             return '"[]"' if most == 0 else f'"[" ({items}){"" if least else "?"} "]"'
         if kind == "string":
             return f'"\\"" char{_times(node.get("minLength", 0), node.get("maxLength"))} "\\""'
+        if kind == "integer" and (values := _few_integers(node)):
+            return " | ".join(f'"{value}"' for value in values)
         return kind
 
     def _fields(self, node: Json) -> str:
@@ -86,6 +90,13 @@ class _Compiler:
             self._references[pointer] = name = self._named("")  # reserved first, since a schema can contain itself
             self._rules[int(name[1:])] = self.rule(target)
         return self._references[pointer]
+
+
+def _few_integers(node: Json) -> range:
+    """The values of a narrow range, such as a rating."""
+    least = max(node.get("minimum", -math.inf), node.get("exclusiveMinimum", -math.inf) + 1)
+    most = min(node.get("maximum", math.inf), node.get("exclusiveMaximum", math.inf) - 1)
+    return range(math.ceil(least), math.floor(most) + 1) if most - least <= MAX_RANGE else range(0)
 
 
 def _times(least: int, most: int | None) -> str:

@@ -183,6 +183,8 @@ def _compile(text: str, variables: tuple[str, ...]) -> "cel.Expression":
         message = _tidy(str(error))
         if name := re.match(r"undeclared reference to '(\w+)", message):
             message = unknown("name", name[1], (*variables, "count_by", "sum", "pluck", "size"))
+        if "'_?_:_'" in message and "null_type" in message:
+            message = "both sides of `? :` need one type, so write dyn(null) for null"
         raise ExpressionError(f"bad expression `{' '.join(text.split())}`: {message}") from None
 
 

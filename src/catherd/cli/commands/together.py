@@ -55,10 +55,12 @@ async def chat(context: Context, agent: str | None, session: str | None, **optio
 @user
 async def publish(context: Context, topic: str, payload: str | None, **options: Any) -> int:
     """Send an event on TOPIC in from outside."""
-    from catherd.cli.progress import conclude
+    from catherd.cli.progress import carry_on
 
+    options["id"] = options["id"] or os.urandom(8).hex()
     async with context.team() as team:
-        return await conclude(context, team, await team.publish(topic, read_json("--payload", payload), **options))
+        send = partial(team.publish, topic, read_json("--payload", payload), **options)
+        return await carry_on(context, team, (await send(wait=False)).run_id, send(), from_start=True)
 
 
 @command
