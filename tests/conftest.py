@@ -2,7 +2,9 @@ import os
 import textwrap
 
 import pytest
+import servers
 from hypothesis import settings
+from providers import Provider
 from support import ModelServer
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -34,4 +36,16 @@ def write(tmp_path):
 def server(monkeypatch):
     with ModelServer() as running:
         monkeypatch.setenv("MODEL_URL", running.url)
+        yield running
+
+
+@pytest.fixture
+async def provider():
+    async with Provider() as running:
+        yield running
+
+
+@pytest.fixture
+def mailpit():
+    with servers.Mailpit() as running:
         yield running

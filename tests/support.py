@@ -9,7 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from catherd import Agent, Contract, Team
-from catherd.testing import ScriptedModel
+from catherd.harness.messages import Call
+from catherd.testing import ScriptedModel, answer, call
 
 ROOT = Path(__file__).parent.parent
 CATHERD = [sys.executable, "-m", "catherd"]
@@ -123,3 +124,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+async def use(tool, *args, sources=None, grant=None, team=None, **contract):
+    """Call one tool through the gate, once for each of `args`, and give the calls as they were journaled."""
+    name = getattr(tool, "name", tool)
+    made = solo(*(call(name, **each) for each in args), answer(), tools=grant or [tool], sources=sources, team=team, **contract)  # fmt: skip
+    result = await made.run("job")
+    return [record.read(Call) for record in await made.records(result.run_id) if record.kind == "call"]

@@ -8,6 +8,7 @@ import pytest
 from support import ROOT
 
 from catherd import Reply, Team, ToolCall
+from catherd.testing import ScriptedModel, answer
 
 
 class Obedient:
@@ -28,10 +29,10 @@ class Obedient:
         return Reply(calls=[ToolCall(name, args)])
 
 
-def example(name):
+def example(name, model=None):
     return Team.load(
         shutil.copytree(ROOT / "examples" / name, name, ignore=shutil.ignore_patterns(".catherd")),
-        models={"default": Obedient()},
+        models={"default": model or Obedient()},
     )
 
 
@@ -91,3 +92,13 @@ async def test_the_order_agents(item, quantity, status, last, capsys):
     order = {"order": "A1", "item": item, "quantity": quantity, "note": "No hurry."}
     assert (await example("orders").publish("order.placed", order, key="A1")).status == status
     assert capsys.readouterr().out.splitlines()[-1:] == last
+
+
+@pytest.mark.parametrize(
+    ("bodies", "error"),
+    [(["text == text[::-1]", "text.lower() == text.lower()[::-1]"], None), (["text == 'Level'"], "tool_error")],
+)
+async def test_the_coder_is_corrected_by_real_tests_and_the_tester_has_more(bodies, error):
+    model = ScriptedModel(*(answer(code=f"def is_palindrome(text):\n    return {body}") for body in bodies))
+    result = await example("coder", model).run("develop")
+    assert (result.error and result.error.code, result.usage.model_calls) == (error, len(bodies))

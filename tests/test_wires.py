@@ -24,12 +24,6 @@ wires = pytest.mark.parametrize("wire", RENDER)
 streams = pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
 
 
-@pytest.fixture
-async def provider():
-    async with Provider() as running:
-        yield running
-
-
 class Place(BaseModel):
     city: str
     floor: int = Field(0, ge=0, le=99)

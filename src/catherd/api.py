@@ -14,6 +14,7 @@ from catherd.spec.settings import Resource, Source
 from catherd.spec.tool import Tool, ToolContext, tool
 from catherd.spec.workflow import Step, Workflow
 from catherd.team import Agent, Team
+from catherd.tools.declared import built_in, mcp_tools
 
 __all__ = [
     "Agent",
@@ -51,5 +52,7 @@ __all__ = [
     "Usage",
     "UsageError",
     "Workflow",
+    "built_in",
+    "mcp_tools",
     "tool",
 ]

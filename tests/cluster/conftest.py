@@ -1,69 +1,31 @@
 import os
-from contextlib import contextmanager
 
-import cluster_servers as servers
 import pytest
-
-
-@contextmanager
-def needed():
-    """A missing program or library skips a test, except in CI."""
-    try:
-        yield
-    except (servers.Missing, ModuleNotFoundError) as error:
-        (pytest.fail if os.environ.get("CLUSTER_TESTS_REQUIRED") else pytest.skip)(str(error))
-
-
-@pytest.fixture
-def program():
-    def find(name):
-        with needed():
-            return servers.program(name)
-
-    return find
+import servers
 
 
 @pytest.fixture(scope="package")
 def postgres():
-    with needed():
-        import asyncpg  # noqa: F401
-
-        server = servers.Postgres("fsync=off")
-    with server:
+    with servers.Postgres("fsync=off") as server:
         yield server
 
 
 @pytest.fixture(scope="package")
 def rabbit():
-    with needed():
-        server = servers.Rabbit()
-    with server:
+    with servers.Rabbit() as server:
         yield server
 
 
 @pytest.fixture(scope="package")
 def rabbit4():
-    with needed():
-        if not (prefix := os.environ.get("RABBITMQ_4_PREFIX")):
-            raise servers.Missing("RABBITMQ_4_PREFIX does not name an installation of RabbitMQ 4")
-        server = servers.Rabbit(prefix)
-    with server:
+    prefix = os.environ.get("RABBITMQ_4_PREFIX") or servers.missing("RABBITMQ_4_PREFIX does not name a RabbitMQ 4")
+    with servers.Rabbit(prefix) as server:
         yield server
 
 
 @pytest.fixture(scope="package")
 def redis():
-    with needed():
-        server = servers.Redis()
-    with server:
-        yield server
-
-
-@pytest.fixture
-def vault():
-    with needed():
-        server = servers.Vault()
-    with server:
+    with servers.Redis() as server:
         yield server
 
 

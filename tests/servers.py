@@ -1,6 +1,7 @@
-"""Private PostgreSQL, RabbitMQ, Redis and Vault servers on loopback, and a proxy that can cut a client off."""
+"""Private servers on loopback, started from the installed programs, and a proxy that can cut a client off."""
 
 import asyncio
+import json
 import os
 import select
 import shlex
@@ -14,18 +15,22 @@ import time
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from urllib.request import urlopen
+
+import pytest
 
 PASSWORD = "s3cret-word"
 
 
-class Missing(Exception):
-    """A program is not installed."""
+def missing(reason):
+    """A missing program skips a test, except in CI."""
+    (pytest.fail if os.environ.get("PROGRAMS_REQUIRED") else pytest.skip)(reason)
 
 
 def program(name, *folders):
     path = os.pathsep.join([*map(str, filter(None, folders)), os.environ["PATH"]])
     if not (found := shutil.which(name, path=path)):
-        raise Missing(f"{name} is not installed")
+        missing(f"{name} is not installed")
     return found
 
 
@@ -298,3 +303,54 @@ class Proxy:
                         self.lose = None
                         server.recv(65536)
                         return
+
+
+class LlamaServer(Server):
+    def __init__(self, weights):
+        self.weights = weights
+        super().__init__()
+
+    def find(self):
+        self.program = program("llama-server")
+
+    def run(self):
+        return self.launch(self.program, "-m", self.weights, "--port", self.port, "-c", 4096, "--offline")
+
+    def is_ready(self):
+        with suppress(OSError):
+            return urlopen(f"http://127.0.0.1:{self.port}/health", timeout=1).status == 200
+
+
+class Ollama(Server):
+    def find(self):
+        self.program = program("ollama")
+
+    def prepare(self):
+        self.env = {"HOME": str(self.folder), "OLLAMA_HOST": f"127.0.0.1:{self.port}", "OLLAMA_NO_CLOUD": "1"}
+
+    def run(self):
+        return self.launch(self.program, "serve", env=self.env)
+
+    def create(self, name, modelfile):
+        (self.folder / "Modelfile").write_text(modelfile)
+        assert self.launch(self.program, "create", name, env=self.env).wait() == 0, self.log.read_text()[-3000:]
+
+
+class Mailpit(Server):
+    def find(self):
+        self.program = program("mailpit")
+
+    def run(self):
+        self.web = free_port()
+        listen = ["--smtp", f"127.0.0.1:{self.port}", "--listen", f"127.0.0.1:{self.web}"]
+        return self.launch(self.program, *listen, "--disable-version-check", "--smtp-disable-rdns")
+
+    def is_ready(self):
+        with suppress(OSError):
+            return super().is_ready() and self.messages() == []
+
+    def messages(self):
+        def get(path):
+            return json.load(urlopen(f"http://127.0.0.1:{self.web}/api/v1/{path}", timeout=5))
+
+        return [get(f"message/{each['ID']}") for each in get("messages")["messages"]]
