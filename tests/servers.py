@@ -15,6 +15,7 @@ import time
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from urllib.parse import urlencode
 from urllib.request import urlopen
 
 import pytest
@@ -354,3 +355,26 @@ class Mailpit(Server):
             return json.load(urlopen(f"http://127.0.0.1:{self.web}/api/v1/{path}", timeout=5))
 
         return [get(f"message/{each['ID']}") for each in get("messages")["messages"]]
+
+
+class Prometheus(Server):
+    def __init__(self, config):
+        self.config = config
+        super().__init__()
+
+    def find(self):
+        self.program = program("prometheus")
+
+    def run(self):
+        (self.folder / "config.yml").write_text(json.dumps(self.config))
+        listen = f"--web.listen-address=127.0.0.1:{self.port}"
+        return self.launch(self.program, "--config.file=config.yml", "--storage.tsdb.path=data", listen)
+
+    def is_ready(self):
+        with suppress(OSError):
+            return urlopen(f"http://127.0.0.1:{self.port}/-/ready", timeout=1).status == 200
+
+    def query(self, text):
+        return json.load(urlopen(f"http://127.0.0.1:{self.port}/api/v1/query?{urlencode({'query': text})}"))["data"][
+            "result"
+        ]

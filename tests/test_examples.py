@@ -8,7 +8,8 @@ import pytest
 from support import ROOT
 
 from catherd import Reply, Team, ToolCall
-from catherd.testing import ScriptedModel, answer
+from catherd.spec.threads import block
+from catherd.testing import ScriptedModel, answer, assert_replays
 
 
 class Obedient:
@@ -29,11 +30,19 @@ class Obedient:
         return Reply(calls=[ToolCall(name, args)])
 
 
-def example(name, model=None):
-    return Team.load(
-        shutil.copytree(ROOT / "examples" / name, name, ignore=shutil.ignore_patterns(".catherd")),
-        models={"default": model or Obedient()},
-    )
+@pytest.fixture
+def example():
+    """Load a copy of an example. Afterwards, each of its runs must replay with no model and no effect."""
+    folders = []
+
+    def load(name, model=None):
+        folders.append(shutil.copytree(ROOT / "examples" / name, name, ignore=shutil.ignore_patterns(".catherd")))
+        return Team.load(name, models={"default": model or Obedient()})
+
+    yield load
+    team = Team.load(*folders, models={"default": "openai:not-there"})
+    [run] = block(team.runs())
+    assert assert_replays(team, run.run_id).status == run.status
 
 
 @pytest.mark.parametrize("folder", sorted(path.parent.name for path in ROOT.glob("examples/*/team.yaml")))
@@ -41,7 +50,7 @@ def test_every_example_is_free_of_faults(folder):
     assert Team.check(ROOT / "examples" / folder) == []
 
 
-async def test_the_weekly_report():
+async def test_the_weekly_report(example):
     output = (await example("support").run("weekly_report")).output
     assert [(row["category"], row["count"]) for row in output["top"]] == [
         ("late_delivery", 11),
@@ -60,7 +69,7 @@ async def test_the_weekly_report():
         ("A4", "succeeded", []),
     ],
 )
-async def test_the_refund_desk(order, status, books):
+async def test_the_refund_desk(example, order, status, books):
     team = example("refunds")
     assert (await team.run("refund_desk", {"order": order, "complaint": "Broken."})).status == status
     assert [
@@ -68,7 +77,7 @@ async def test_the_refund_desk(order, status, books):
     ] == books
 
 
-async def test_the_research_brief_gives_each_fact_its_source_and_date_and_admits_what_is_unknown():
+async def test_the_research_brief_gives_each_fact_its_source_and_date_and_admits_what_is_unknown(example):
     result = await example("research").run("brief", {"topics": ["employees", "revenue", "patents"]})
     found = [
         (row["answer"], *map(row["evidence"].get, ("standing", "source", "date"))) for row in result.output["brief"]
@@ -88,7 +97,7 @@ async def test_the_research_brief_gives_each_fact_its_source_and_date_and_admits
         ("lamp", 11, "waiting", []),
     ],
 )
-async def test_the_order_agents(item, quantity, status, last, capsys):
+async def test_the_order_agents(example, item, quantity, status, last, capsys):
     order = {"order": "A1", "item": item, "quantity": quantity, "note": "No hurry."}
     assert (await example("orders").publish("order.placed", order, key="A1")).status == status
     assert capsys.readouterr().out.splitlines()[-1:] == last
@@ -98,7 +107,7 @@ async def test_the_order_agents(item, quantity, status, last, capsys):
     ("bodies", "error"),
     [(["text == text[::-1]", "text.lower() == text.lower()[::-1]"], None), (["text == 'Level'"], "tool_error")],
 )
-async def test_the_coder_is_corrected_by_real_tests_and_the_tester_has_more(bodies, error):
+async def test_the_coder_is_corrected_by_real_tests_and_the_tester_has_more(example, bodies, error):
     model = ScriptedModel(*(answer(code=f"def is_palindrome(text):\n    return {body}") for body in bodies))
     result = await example("coder", model).run("develop")
     assert (result.error and result.error.code, result.usage.model_calls) == (error, len(bodies))

@@ -49,7 +49,7 @@ async def test_a_denial_beats_a_grant():
     [
         "b.md",
         "reports/../b.md",
-        "/tmp/b.md",
+        "/b.md",
         "reports/private/b.md",
         "reports/Private/b.md",
         "reports/.env",

@@ -24,12 +24,14 @@ from catherd.flow.together import Together
 from catherd.flow.working import DRAIN, SLOTS, working
 from catherd.harness.messages import Account, Decision, Review, RunMessage
 from catherd.insight.calls import artifacts
+from catherd.insight.hindsight import Hindsight
 from catherd.insight.stream import Event, follow, settled
 from catherd.insight.trace import Trace
 from catherd.models.catalog import Catalog
 from catherd.spec import agent
 from catherd.spec.advice import advice
 from catherd.spec.assemble import assemble
+from catherd.spec.compatibility import breaks
 from catherd.spec.contract import Contract
 from catherd.spec.definition import Definition
 from catherd.spec.errors import Fault, TeamError, UsageError, unknown
@@ -58,7 +60,7 @@ class RunOptions(TypedDict, total=False):
     sources: Mapping[str, PathLike | list[PathLike]] | None
 
 
-class Team(SteppingIn, Together):
+class Team(SteppingIn, Together, Hindsight):
     """Agents, contracts and workflows, with the store of their runs.
 
     Use it in `async with` to keep the store, the models and the resources open between calls.
@@ -108,11 +110,17 @@ class Team(SteppingIn, Together):
         return team
 
     @classmethod
-    def check(cls, folder: PathLike = ".", *, profile: str | None = None, advise: bool = False) -> list[Fault]:
-        """Every fault of a team's files, its sources and its settings. `advise` adds the design review's advice."""
+    def check(
+        cls, folder: PathLike = ".", *, profile: str | None = None, advise: bool = False, against: "Team | None" = None
+    ) -> list[Fault]:
+        """Every fault of a team's files, its sources and its settings.
+
+        `advise` adds the design review's advice, and `against` the changes that break callers of that earlier team.
+        """
         team, faults = cls._read(folder, profile, {}, None)
         reviewed = [] if faults(()) else [each for each in advice(team.definition) if advise or not each.is_advice]
-        return faults([*team.faults(), *reviewed])
+        broken = breaks(against.definition, team.definition) if against and not faults(()) else ()
+        return faults([*team.faults(), *reviewed, *broken])
 
     def faults(self) -> Iterator[Fault]:
         """What would stop a run although the declarations are sound: a missing file, variable or price."""
@@ -121,7 +129,7 @@ class Team(SteppingIn, Together):
     async def run(self, name: str, input: Any = None, **options: Unpack[RunOptions]) -> Result:
         """Run a contract or a workflow until it ends or waits for a person. Raises InputError for bad input."""
         async with self.opened() as engine:
-            request, run_id = await self._request(name, input, options), runs.new_id()
+            request, run_id = await self.request(name, input, options), runs.new_id()
             await engine.resources.open()
             with engine.bus.watch(run_id):
                 return await self._drive(
@@ -151,7 +159,7 @@ class Team(SteppingIn, Together):
         """Store a run and give its id. A worker, or `resume`, does the work."""
         async with self.opened() as engine:
             return await engine.submit(
-                runs.new_id(), await self._request(name, input, options), options.get("key"), sync=True
+                runs.new_id(), await self.request(name, input, options), options.get("key"), sync=True
             )
 
     async def resume(self, run_id: str, *, accept_changes: bool = False) -> Result:
@@ -198,36 +206,36 @@ class Team(SteppingIn, Together):
             return await self._result(engine, run_id)
 
     async def runs(self, *, status: str | None = None, limit: int = 50) -> list[Summary]:
-        return await self._query(lambda tx: runs.listed(tx, limit, status))
+        return await self.query(lambda tx: runs.listed(tx, limit, status))
 
     async def unfinished(self, name: str, input: Any = None, **options: Unpack[RunOptions]) -> list[Summary]:
         """The runs that were asked for the same thing and have not ended."""
-        mark = runs.fingerprint(await self._request(name, input, options))
-        return await self._query(lambda tx: runs.listed(tx, 5, request=mark))
+        mark = runs.fingerprint(await self.request(name, input, options))
+        return await self.query(lambda tx: runs.listed(tx, 5, request=mark))
 
     async def reviews(self) -> list[Review]:
-        return await self._query(runs.open_reviews)
+        return await self.query(runs.open_reviews)
 
     async def review(self, review_id: str) -> Review:
-        return await self._query(lambda tx: decisions.find(tx, review_id))
+        return await self.query(lambda tx: decisions.find(tx, review_id))
 
     async def trace(self, run_id: str) -> Trace:
-        return Trace(await self._query(lambda tx: journal.of_run(tx, runs.find(tx, run_id))))
+        return Trace(await self.query(lambda tx: journal.of_run(tx, runs.find(tx, run_id))))
 
     async def artifacts(self, run_id: str) -> dict[str, dict[str, bytes]]:
         """The files that sandboxed code left, by task and by name."""
-        return artifacts(await self._query(lambda tx: journal.of_run(tx, runs.find(tx, run_id))))
+        return artifacts(await self.query(lambda tx: journal.of_run(tx, runs.find(tx, run_id))))
 
     async def records(self, run_id: str, after: int = 0) -> list[Record]:
         """The run's journal, from a position on."""
-        return await self._query(lambda tx: journal.of_run(tx, run_id, after))
+        return await self.query(lambda tx: journal.of_run(tx, run_id, after))
 
     def apart(self, store: Path, definition: Definition | None = None) -> Self:
         """This team on an embedded store of its own, with no broker and no exporter: for replays and evaluations."""
         twin = copy.copy(self)
         twin._opening, twin._users = None, 0
-        twin._wire(definition or self.definition, self.folder, store)
-        twin.env = {name: value for name, value in twin.env.items() if not name.startswith("CATHERD_")}
+        env = {name: value for name, value in self.env.items() if not name.startswith("CATHERD_")}
+        twin._wire(definition or self.definition, self.folder, store, env)
         return twin
 
     async def __aenter__(self) -> Self:
@@ -260,8 +268,10 @@ class Team(SteppingIn, Together):
         team._wire(definition, path, store)
         return team, lambda more: loader.located([*lint(definition), *more])
 
-    def _wire(self, definition: Definition, folder: Path, store: PathLike | None) -> None:
-        self.definition, self.folder, self.env = definition, folder, environment(folder)
+    def _wire(
+        self, definition: Definition, folder: Path, store: PathLike | None, env: Mapping[str, str] | None = None
+    ) -> None:
+        self.definition, self.folder, self.env = definition, folder, environment(folder) if env is None else env
         self.backend = Backend(os.fspath(store or self.env.get("CATHERD_STORE") or ""), self.env, folder)
         self.store = self.backend.path
         self._shelf, self._models = Shelf(folder, self.store), Catalog(definition.models, self.env, folder)
@@ -274,6 +284,10 @@ class Team(SteppingIn, Together):
             resources = Resources(self.definition.resources, self.env, self.folder)
             stack.push_async_callback(resources.close)
             engine = Engine(database, dispatcher, self.definition, self._shelf, self._models, resources)
+            if self.env.get("CATHERD_LOG") or self.env.get("CATHERD_OTLP"):
+                from catherd.insight.telemetry import attach
+
+                attach(engine, self.env, stack)
             await engine.bus.start()
             stack.push_async_callback(engine.bus.close)
             return engine, stack.pop_all()
@@ -290,13 +304,17 @@ class Team(SteppingIn, Together):
     ) -> AsyncIterator[None]:
         """Work on every run that is due, `slots` tasks at a time. On exit they have `drain` seconds to finish."""
         async with self.opened() as engine, working(engine, agents, slots, drain):
-            yield
+            watching = engine.bus.spawn(self.keep_watch())
+            try:
+                yield
+            finally:
+                watching.cancel()
 
-    async def _query(self, work: Callable[[Transaction], T]) -> T:
+    async def query(self, work: Callable[[Transaction], T]) -> T:
         async with self.opened() as engine:
             return await engine.database.read(work)
 
-    async def _request(self, name: str, input: Any, options: RunOptions) -> RunMessage:
+    async def request(self, name: str, input: Any, options: RunOptions) -> RunMessage:
         value = valid_input(self.definition.resolve(name)[0], {} if input is None else input)
         return await self._prepare(RunMessage(name=name, input=value, user=""), options)
 
@@ -318,8 +336,11 @@ class Team(SteppingIn, Together):
             request.sources[source] = [
                 os.path.abspath(os.path.expanduser(p)) for p in (paths if isinstance(paths, list) else [paths])
             ]
-        await self._readiness.require(request)
+        await self.require(request)
         return request
+
+    async def require(self, request: RunMessage) -> None:
+        await self._readiness.require(request)
 
     async def _result(self, engine: Engine, run_id: str) -> Result:
         return await engine.database.read(lambda tx: runs.result(tx, runs.find(tx, run_id)))

@@ -98,8 +98,8 @@ class Bus:
             if not self.watched[run]:
                 del self.watched[run]
 
-    def is_working_on(self, run: str) -> bool:
-        return run in self._awake
+    def count_awake(self, run: str) -> int:
+        return self._awake[run]
 
     def awake(self) -> list[Address]:
         return [address for address, (mailbox, _) in self._resident.items() if mailbox.parked_at is None]

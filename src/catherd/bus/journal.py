@@ -36,6 +36,11 @@ def of_run(tx: Transaction, run: str, after: int = 0) -> list[Record]:
     return [Record(*row) for row in tx.execute(f"{_COLUMNS} WHERE run = ? AND id > ? ORDER BY id", run, after)]
 
 
+def reporter(report: Record) -> str:
+    """The task that sent a report."""
+    return f"{report.task}/{report.key.removeprefix('report:')}".removeprefix("/")
+
+
 def under(task: str) -> tuple[str, tuple[Any, ...]]:
     """SQL that matches a task and all below it. A task's id is its path, and the run's own is empty."""
     return ("(task = ? OR substr(task, 1, ?) = ?)", (task, len(task) + 1, f"{task}/")) if task else ("1 = 1", ())

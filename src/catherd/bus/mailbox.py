@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import msgspec
+
 from catherd.bus import journal
 from catherd.bus.dispatcher import Address
 from catherd.bus.journal import Record
@@ -35,6 +37,7 @@ class Mailbox:
         # The records that this handler did not write itself, in the journal's order.
         self.mail: list[Record] = []
         self.on_mail: Callable[[], None] = lambda: None
+        self.borrow: Callable[[str], Record | None] | None = None  # finds a missing record in another journal
         self.parked_at: float | None = None
         self.acting = 0
         self.closed = self.leaving = False
@@ -46,7 +49,8 @@ class Mailbox:
         self._take(records)
 
     def get(self, key: str, kind: type[T]) -> T | None:
-        record = self.records.get(key)
+        if (record := self.records.get(key)) is None and self.borrow and (record := self.borrow(key)):
+            self.write(key, record.kind, msgspec.Raw(record.body))
         return record.read(kind) if record else None
 
     def write(self, key: str, kind: str, value: Any, also: Callable[[Post], object] | None = None) -> None:

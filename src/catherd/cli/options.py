@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,6 +46,19 @@ class Context:
         if not isinstance(found, Team):
             raise UsageError(f"{self.where} is not a Team")
         return found
+
+    @contextmanager
+    def version(self, other: str | None) -> Iterator["Team"]:
+        """The team in another folder, or this one as it stood in a git revision."""
+        from catherd.cli.versions import checked_out
+
+        if other is None or os.path.isdir(other):
+            yield replace(self, where=other or self.where).team()
+        elif self.is_python:
+            raise UsageError("only a team in files can be compared with a revision")
+        else:
+            with checked_out(Path(self.where).resolve(), other) as folder:
+                yield replace(self, where=str(folder)).team()
 
     def store(self) -> "Team":
         """A team that is only asked about its runs, which works even while its files have faults."""

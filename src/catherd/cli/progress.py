@@ -82,7 +82,7 @@ async def ask_in_place(context: Context, team: Team, result: Result, trace: Trac
 async def _follow(team: Team, run_id: str, trace: Trace, work: Awaitable[Result]) -> Result:
     working = asyncio.ensure_future(work)
     try:
-        with _display(trace) as update:
+        with _display(trace, is_logged=bool(team.env.get("CATHERD_LOG"))) as update:
             while True:
                 done, _ = await asyncio.wait([working], timeout=REFRESH)
                 update(await team.records(run_id, trace.position))
@@ -94,13 +94,13 @@ async def _follow(team: Team, run_id: str, trace: Trace, work: Awaitable[Result]
 
 
 @contextmanager
-def _display(trace: Trace) -> Iterator[Callable[[list[Record]], None]]:
-    if not sys.stderr.isatty():
+def _display(trace: Trace, is_logged: bool) -> Iterator[Callable[[list[Record]], None]]:
+    if is_logged or not sys.stderr.isatty():
 
         def lines(records: list[Record]) -> None:
             for record in records:
                 trace.add(record)
-                if line := render.progress(trace, record):
+                if not is_logged and (line := render.progress(trace, record)):
                     click.echo(render.safe(line), err=True)
 
         yield lines

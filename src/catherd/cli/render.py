@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from catherd.bus.journal import Record
     from catherd.flow.runs import Result, Summary
     from catherd.harness.messages import Review, Usage
+    from catherd.insight.evaluation import Evaluation
+    from catherd.insight.periods import Spending
     from catherd.insight.trace import Event, TaskTrace, Trace
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -85,6 +87,47 @@ def runs(found: "Sequence[Summary]") -> str:
     return table([("RUN", "STATUS", "STARTED", "TOOK", "NAME"), *rows]) if rows else "No runs yet."
 
 
+def spending(found: "Sequence[Spending]", by: str) -> str:
+    def change(now: float, before: float) -> str:
+        return f"{now / before - 1:+.0%}" if before else "new" if now else ""
+
+    rows = [
+        (
+            *(
+                row.name,
+                f"{row.now.model_calls:,.0f}",
+                f"{row.now.tokens:,.0f}",
+                change(row.now.tokens, row.before.tokens),
+            ),
+            f"${row.now.cost:,.4f}" + f" and {row.now.unpriced:,.0f} unpriced calls" * bool(row.now.unpriced),
+            change(row.now.cost, row.before.cost),
+        )
+        for row in found
+    ]
+    return table([(by.upper(), "CALLS", "TOKENS", "CHANGE", "COST", "CHANGE"), *rows]) if rows else "No model calls."
+
+
+def evaluations(found: "Evaluation", baseline: "Evaluation | None") -> str:
+    def column(each: "Evaluation") -> dict[str, str]:
+        runs, used = len(each.trials), each.usage
+        return {
+            "Runs": f"{runs:,}",
+            "Verified (95% interval)": "{:.0%} ({:.0%} to {:.0%})".format(each.verified, *each.interval),
+            "Right": f"{each.right:.0%}",
+            "Cases right every time": f"{each.always:.0%}",
+            "Verified but wrong": str(each.wrong),
+            "Mean score": "-" if each.score is None else f"{each.score:.3g}",
+            "Failures": ", ".join(f"{cause} {count}" for cause, count in each.failures.items()) or "none",
+            "Seconds, median and p95": f"{each.median:.2f}, {each.p95:.2f}",
+            "Tokens a run": f"{(used.input_tokens + used.output_tokens) / runs:,.0f}",
+            "Cost a run": "unknown" if used.cost is None else f"${used.cost / runs:.4f}",
+        }
+
+    columns = [column(each) for each in (found, baseline) if each]
+    heading = [("", "NOW", "BASELINE")] * bool(baseline)
+    return table([*heading, *((name, *(each[name] for each in columns)) for name in columns[0])])
+
+
 def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
@@ -92,7 +135,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 def progress(trace: "Trace", record: "Record") -> str | None:
     """One line for a record that someone who follows a log would want."""
-    from catherd.insight.trace import reporter
+    from catherd.bus.journal import reporter
 
     if record.kind == "task":
         return f"{record.task}: started ({trace.tasks[record.task].agent})"
@@ -153,6 +196,7 @@ def _event(event: "Event", width: int) -> str:
             reply = value["reply"]
             said = ", ".join(call["name"] for call in reply.get("calls", ())) or _short(reply.get("text", ""), width)
             tokens = f"{reply.get('input_tokens', 0)} + {reply.get('output_tokens', 0)} tokens"
+            tokens += f", ${reply['cost']:.4f}" if reply.get("cost") else ""
             return (
                 f"model gave no reply ({tokens})"
                 if value.get("lost")
@@ -169,7 +213,8 @@ def _event(event: "Event", width: int) -> str:
                 else "→"
             )
             got = _short(value.get("error") or value.get("result"), width)
-            return f"{value['tool']}({_short(value['args'], width)}) {outcome} {got}"
+            took = f" ({value['took']:.1f} s)" if value.get("took", 0) >= 0.05 else ""
+            return f"{value['tool']}({_short(value['args'], width)}) {outcome} {got}{took}"
         case "verdict":
             return "\n".join(
                 f"{'passed' if c['ok'] else 'FAILED'}: {_short(c['check'], width)}"

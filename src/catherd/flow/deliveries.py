@@ -8,6 +8,7 @@ from catherd.bus.post import Post
 from catherd.flow import events, lanes
 from catherd.flow.children import Children
 from catherd.harness import entries
+from catherd.harness.alerts import alert
 from catherd.harness.envelope import hops, shown
 from catherd.harness.messages import Basis, Error, Hop, Message, Report, RunMessage, Stop
 from catherd.harness.own import once
@@ -19,6 +20,7 @@ from catherd.spec.together import OWN_TOPICS
 from catherd.spec.values import digest
 
 PARALLEL = 256
+DRIFT = f"{OWN_TOPICS}drift"
 
 
 @dataclass
@@ -68,7 +70,10 @@ class Deliveries:
         try:
             if request.event:
                 self._route(request.event)
-                await self._wake_others(request.event)
+                if request.event.topic == DRIFT:
+                    alert(task, "drift", request.event.payload["message"])
+                else:
+                    await self._wake_others(request.event)
             else:
                 lane = next((lane for lane, _ in first_slots(task.run.definition, request)), None)
                 self._add(Delivery(request.name, request.name, request.input, lane))

@@ -37,7 +37,7 @@ def dossier(tx: Transaction, run_id: str) -> str:
 
 def _chain(records: list[Record], asking: set[str]) -> list[str]:
     tasks = {record.task: record.read(TaskMessage) for record in records if record.kind == "task"}
-    reports = {journal_name(record): record.read(Report) for record in records if record.kind == "report"}
+    reports = {journal.reporter(record): record.read(Report) for record in records if record.kind == "report"}
     steps: dict[str, list[str]] = {}
     for record in records:
         if told := _step(record):
@@ -53,11 +53,6 @@ def _chain(records: list[Record], asking: set[str]) -> list[str]:
             lines += [_block(message.input), "\n".join(["- …"] * (len(own) > MAX_STEPS) + own[-MAX_STEPS:])]
             lines += ["Report:", _block(report.error.message if report.error else report.output)] if report else []
     return [*filter(None, lines), *[f"And {len(tasks) - len(shown):,} more tasks."] * (len(shown) < len(tasks))]
-
-
-def journal_name(report: Record) -> str:
-    """The task that sent a report."""
-    return f"{report.task}/{report.key.removeprefix('report:')}".removeprefix("/")
 
 
 def _step(record: Record) -> str | None:

@@ -6,6 +6,7 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
+from catherd.bus import journal
 from catherd.bus.bus import Bus
 from catherd.bus.dispatcher import Dispatcher
 from catherd.bus.mailbox import Mailbox
@@ -17,6 +18,7 @@ from catherd.flow.runs import Result
 from catherd.flow.tasks import assigned, handle_task, refuse_changed_code
 from catherd.harness import notices
 from catherd.harness.messages import RunMessage, TaskMessage
+from catherd.harness.stand_in import StandIn
 from catherd.harness.task import Run
 from catherd.models.breaker import Breakers
 from catherd.models.catalog import Catalog
@@ -41,20 +43,25 @@ class Engine:
     ) -> None:
         self.database, self.definition = database, definition
         self.bus = Bus(database, dispatcher, self._handle)
-        self._shelf, self._models, self.resources = shelf, models, resources
-        self.handler: Handler = handle  # `insight` wraps it, for reruns and for telemetry
+        self._shelf, self.models, self.resources = shelf, models, resources
+        self.handler: Handler = handle  # `insight` wraps it, for logs and traces
+        self.stand_ins: dict[str, StandIn] = {}  # of replays, whose record is in no store here
         self._breakers = Breakers()
         self._runs: WeakValueDictionary[str, Run] = WeakValueDictionary()
         self._definitions: dict[str, tuple[Definition, frozenset[str]]] = {}
 
     async def submit(self, run_id: str, request: RunMessage, key: str | None, *, sync: bool) -> str:
+        return await self.begin(run_id, lambda post: runs.create(post, self.definition, request, key), sync=sync)
+
+    async def begin(self, run_id: str, create: Callable[[Post], str], *, sync: bool) -> str:
+        """Start a run on today's definition."""
         definition = self.definition
         is_new = definition.id not in self._definitions
 
         def work(post: Post) -> str:
             if is_new:
                 post.tx.execute(_KEEP, definition.id, encode(definition.stored))
-            return runs.create(post, definition, request, key)
+            return create(post)
 
         run_id = await self.bus.post(run_id, work, sync=sync)
         self._definitions[definition.id] = definition, frozenset()
@@ -68,7 +75,7 @@ class Engine:
                 watch.quiet.clear()
                 if watch.error:
                     raise watch.error
-                if not bus.is_working_on(run_id):
+                if not bus.count_awake(run_id):
                     result = await self.database.read(lambda tx: runs.result(tx, run_id, brief=True))
                     if result.status != "running" and (result.reviews or not await self._help_ahead(result)):
                         return result
@@ -107,9 +114,10 @@ class Engine:
                 changed,
                 sources,
                 await self.resources.open(),
-                self._models,
+                self.models,
                 self._breakers,
                 self.resources.workshop,
+                self.stand_ins.get(run_id) or await self._stand_in(request),
             )
             run = self._runs.setdefault(run_id, run)
         return run
@@ -132,6 +140,11 @@ class Engine:
         post.tx.execute(_KEEP, digest(stored), encode(stored))
         post.tx.execute("UPDATE runs SET definition = ? WHERE id = ?", digest(stored), post.run)
         post.append("", f"changes:{digest(stored)}", "changes_accepted", {"was": definition_id})
+
+    async def _stand_in(self, request: RunMessage) -> StandIn | None:
+        if (rerun := request.rerun) is None:
+            return None
+        return StandIn(rerun, await self.database.read(lambda tx: journal.of_run(tx, rerun.of or "")))
 
     async def _restore(self, definition_id: str) -> tuple[Definition, frozenset[str]]:
         now = self.definition

@@ -13,7 +13,6 @@ from catherd.bus import journal
 from catherd.bus.post import Post
 from catherd.flow import corrections, runs, saga
 from catherd.flow.children import UNDO
-from catherd.flow.dossier import journal_name
 from catherd.harness import ledger
 from catherd.harness.ledger import Entry
 from catherd.harness.messages import Decision, Report, RunMessage, TaskMessage, Usage
@@ -32,7 +31,7 @@ class EffectsError(UsageError):
 
 
 def override(post: Post, definition: Definition, request: RunMessage, made: Decision) -> runs.Result:
-    result = _ended(post, request)
+    result = ended(post, request)
     made.value = _valid(definition.resolve(request.name)[0], made.value)
     corrections.record(post, request.name, "override", result.output, made)
     was = {"status": result.status, "output": result.output, "error": result.error}
@@ -48,11 +47,11 @@ def revise(
 ) -> str:
     """Start the revision of `post.run`, and give its id."""
     tx = post.tx
-    _ended(post, request)
+    ended(post, request)
     records = journal.of_run(tx, post.run)
     tasks = {r.task: r.read(TaskMessage) for r in records if r.kind == "task" and UNDO not in r.task}
     reports = {r.task: r.read(Report) for r in records if r.kind == "given"}
-    reports |= {journal_name(r): r.read(Report) for r in records if r.kind == "report"}
+    reports |= {journal.reporter(r): r.read(Report) for r in records if r.kind == "report"}
     step = step if step in tasks else f"{request.name}/{step}"
     steps = {name for name in tasks if _is_step(definition, tasks, name)}
     if step not in steps:
@@ -80,8 +79,7 @@ def revise(
         revision.append(parent, f"compensation:{child}", "compensation", None)  # the ledger that it inherits has it
     redone = {entry.key for entry, _ in standing}
     for entry, _ in entries:
-        if _stands(entry) or entry.state == "alias":
-            _inherit(revision, definition, entry, entry.key in redone)
+        inherit(revision, definition, entry, entry.key in redone)
     note = {"step": step, "by": made.by, "reason": made.reason, "effects": effects}
     revision.append("", "revision", "revision", note | {"of": post.run})
     post.append("", "revised", "revised", note | {"as": revision.run})
@@ -94,7 +92,7 @@ def revise(
     return revision.run
 
 
-def _ended(post: Post, request: RunMessage) -> runs.Result:
+def ended(post: Post, request: RunMessage) -> runs.Result:
     if request.rerun or request.event:
         what = (
             "a fork, whose effects may be simulated" if request.rerun else "an event, which has no contract of its own"
@@ -185,7 +183,9 @@ def _kept(standing: list[tuple[Entry, set[str]]], effects: Effects | None, spoil
     return acted
 
 
-def _inherit(revision: Post, definition: Definition, entry: Entry, is_redone: bool) -> None:
+def inherit(revision: Post, definition: Definition, entry: Entry, is_redone: bool) -> None:
+    if not _stands(entry) and entry.state != "alias":
+        return
     tool = definition.tools.get(entry.name) if entry.kind == "tool" else None
     can_undo = entry.kind == "step" or (tool is not None and tool.undo is not None)
     copy = msgspec.structs.replace(entry, inherited=not (is_redone and can_undo))

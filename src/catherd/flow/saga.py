@@ -94,6 +94,8 @@ def _lineage(task_id: str) -> list[str]:
 
 
 async def _take_back(task: Task, entry: Entry, tool: Tool) -> bool:
+    if task.run.stand_in and not task.run.stand_in.rerun.effects:
+        return True
     function: Any = tool.undo
     act = bind(task, function, {}, copy.deepcopy(entry.args), copy.deepcopy(entry.result))
     key = digest("undo", entry.key, entry.round)

@@ -47,6 +47,8 @@ class Failed(Value):
 async def handle_task(run: Run, mailbox: Mailbox) -> None:
     first = mailbox.records["task"]
     task = Task(run, mailbox, first.read(TaskMessage))
+    if run.stand_in:
+        run.stand_in.begin(task)
     contract, handler = assigned(run, task.message)
     if "stop" not in mailbox.records:
         refuse_changed_code(run, contract, handler)
@@ -59,6 +61,8 @@ async def handle_task(run: Run, mailbox: Mailbox) -> None:
     )
     report = await _recover(task, contract, outcome) if isinstance(outcome, Failed) else outcome
     task.move("reporting")
+    if run.stand_in:
+        await run.stand_in.end(task)
     parent, _, name = task.id.rpartition("/")
 
     def finish(post: Post) -> None:

@@ -45,6 +45,8 @@ class Asker:
     async def _call_model(self, ask_key: str, reply_key: str, talk: Conversation, moves: Moves) -> Reply:
         task, model = self.task, self.model
         task.step = f"model call {task.usage.model_calls + 1}"
+        if task.run.stand_in:
+            await task.run.stand_in.ask(task, ask_key)
         if hasattr(model, "prepare"):
             await load_tables(task, [rule.source for rule in self.gate.grounding("output").rules])
             with task.paused():

@@ -94,7 +94,7 @@ async def _attempts(task: Task, contract: Contract, first: Agent, budget: Budget
         queue = [] if ended.error.code in FINAL and not this.cheap else queue
         if not (queue or agents) or ended.error.code in ("time_limit", "deadline", "diverged"):
             raise Failure(ended.error.code, ended.error.message)
-        is_retry = bool(queue) and not this.cheap
+        is_retry = bool(queue) and not this.cheap and not task.run.stand_in
         while is_retry and f"{number + 1}.attempt" not in task.mailbox.records and time.time() < ended.again_at:
             await task.suspend(ended.again_at, busy=True)
         # What an earlier attempt saw is not the next one's evidence. Its effects stay in the ledger.
@@ -116,7 +116,9 @@ async def _attempt(gate: Gate, this: Try, number: str) -> Verdict:
     breaker = f"{agent.name} on {this.name}" if this.name else agent.name
     if (attempt := task.mailbox.get(f"{number}.attempt", Attempt)) is None:
         task.guard()
-        attempt = Attempt(agent=agent.name, model=this.name, allowed=breakers.allows(breaker))
+        attempt = Attempt(
+            agent=agent.name, model=this.name, allowed=bool(task.run.stand_in) or breakers.allows(breaker)
+        )
         task.mailbox.write(f"{number}.attempt", "attempt", attempt)
     if not attempt.allowed:
         raise Failure("circuit_open", f"agent '{agent.name}' has failed many times in a row, and is resting")

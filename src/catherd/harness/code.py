@@ -197,6 +197,10 @@ async def run_code(gate: Gate, attempt: str) -> Verdict:
 async def _run_body(gate: Gate, attempt: str, act: Any, cancellable: bool) -> dict[str, Any]:
     task, agent = gate.task, gate.agent
     key = digest("agent", agent.name, task.id)
+    if agent.effect != "read":
+        await taint.clear_body(task, agent, gate.contract)
+    if task.run.stand_in and (ended := await task.run.stand_in.body(gate, attempt)):
+        return ended
     if agent.effect == "read":
         await task.mailbox.flush()
         try:
@@ -207,7 +211,6 @@ async def _run_body(gate: Gate, attempt: str, act: Any, cancellable: bool) -> di
             raise Failure(
                 "not_done" if isinstance(error, NotDone) and not agent.url else "agent_error", effects.explain(error)
             ) from None
-    await taint.clear_body(task, agent, gate.contract)
     effect = effects.Effect(
         key, "agent", agent.name, None, act, None, agent.effect == "idempotent", cancellable=cancellable
     )

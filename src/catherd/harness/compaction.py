@@ -1,6 +1,7 @@
 """A conversation that nears the model's window is summarised into a fresh one. The journal keeps the original."""
 
 from catherd.harness.asking import Asker
+from catherd.harness.messages import Asked
 from catherd.harness.task import Task
 from catherd.models.base import Conversation, Prompt, Reply, ToolResult, Turn
 from catherd.spec.schema import Json
@@ -17,8 +18,10 @@ _NOTES: Json = {"type": "object", "properties": {"notes": {"type": "string"}}, "
 
 async def compacted(task: Task, asker: Asker, key: str, talk: Conversation, opening: Turn, window: int) -> Conversation:
     """`talk`, or its successor if it is too long. A step that is in the journal goes as it went."""
-    records, turns = task.mailbox.records, talk.turns
-    if f"{key}.notes.ask" not in records and (f"{key}.ask" in records or talk.estimate() < FULL * window):
+    recorded, turns = task.mailbox.get, talk.turns
+    if recorded(f"{key}.notes.ask", Asked) is None and (
+        recorded(f"{key}.ask", Asked) is not None or talk.estimate() < FULL * window
+    ):
         return talk
     # The newest exchange is carried over whole. A call and its results stay or go together.
     is_opening = turns[-1] is opening

@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from catherd.harness import effects, taint
@@ -20,7 +21,7 @@ from catherd.harness.task import Task
 from catherd.spec import grants
 from catherd.spec.agent import Agent
 from catherd.spec.contract import Contract
-from catherd.spec.errors import Failure, unknown
+from catherd.spec.errors import Failure, NotDone, unknown
 from catherd.spec.expression import ExpressionError, expression
 from catherd.spec.limits import SIZE
 from catherd.spec.schema import Json
@@ -202,7 +203,7 @@ class Gate:
 
     def _effect_key(self, ticket: Ticket) -> str:
         tool = ticket.tool
-        if tool.repeat:
+        if tool.repeat or (self.task.run.stand_in and self.task.run.stand_in.is_exact):
             return digest(tool.name, self.task.id, ticket.key)
         args = tool.validated(ticket.args, chosen=not tool.key)
         try:
@@ -248,7 +249,8 @@ class Gate:
         if isinstance(tool, OwnTool):
             call.result, call.ok = await tool.function(ticket.key, ticket.args), True
             return call
-        act, is_own_result = self._action(tool, ticket.args, bench), True
+        given = task.run.stand_in and await task.run.stand_in.call(task, ticket.key, tool, ticket.args)
+        act, is_own_result = partial(_outcome, given) if given else self._action(tool, ticket.args, bench), True
         if tool.effect == "read":
             await task.mailbox.flush()
             task.guard()
@@ -268,9 +270,9 @@ class Gate:
             if tool.failure and (error := tool.failure(call.result)):
                 call.ok, call.result, call.error = False, None, brief(error, 2000)
         call.took, call.untrusted, call.resources = round(time.monotonic() - began, 4), tool.untrusted, bench.used
-        if tool.returns or self.contract.guards:
+        if (tool.returns or self.contract.guards) and not given:
             await screen(task, tool, call, self.contract.guards, is_own_result=is_own_result)
-        if tool.is_sandboxed and call.ok and (problem := self._scratch.keep(ticket.key, bench.files)):
+        if tool.is_sandboxed and call.ok and not given and (problem := self._scratch.keep(ticket.key, bench.files)):
             withhold(tool, call, problem)
         return call
 
@@ -301,6 +303,12 @@ class Gate:
             self.task.tainted.add(f"tool {call.tool}")
         self.task.calls[key] = call
         return call
+
+
+async def _outcome(given: Call, _: str) -> Any:
+    if not given.ok:
+        raise NotDone(given.error)
+    return given.result
 
 
 def _covers(tool: Tool, patterns: Sequence[str], args: dict[str, Any]) -> bool:

@@ -91,6 +91,16 @@ class Briefing(Value):
     chat: list[tuple[str, str]] = []
 
 
+class Rerun(Value):
+    """Marks a replay, a fork or an evaluation, and says what stands in for the outside."""
+
+    of: str | None = None  # the run that it is a fork of
+    task: str = ""
+    position: int = 0  # in that run's journal, from which the fork is live
+    effects: bool = False  # they really happen
+    results: dict[str, Any] = {}  # of simulated effects, by tool or agent
+
+
 class RunMessage(Value):
     """The first message of a run: the outside request."""
 
@@ -102,7 +112,7 @@ class RunMessage(Value):
     event: Message | None = None  # in a run that an event from outside began, whose `name` is the topic
     labels: list[str] | None = None  # the only labels of the context that it may use
     sources: dict[str, list[str]] = {}
-    rerun: dict[str, Any] | None = None  # in a replay, a fork or an evaluation: what stands in for the outside
+    rerun: Rerun | None = None
     accounts: list[Account] = []
 
 

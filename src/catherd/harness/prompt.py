@@ -89,7 +89,8 @@ def _texts(gate: Gate, told: Briefing) -> dict[str, str]:
     task = [as_text(fill(contract.objective, {"input": given})).strip()]
     task.append(f"Input: {as_text(given)}" if given not in ({}, None) and not is_chat(gate.task) else "")
     task.append(f"First call: {', '.join(contract.must_call)}." if contract.must_call else "")
-    return {"system": "\n".join(filter(None, system)), "task": "\n".join(filter(None, task))}
+    texts = {"system": system, "task": task}
+    return {name: "\n".join(filter(None, lines)) for name, lines in texts.items()} | {"tools": ", ".join(gate.tools)}
 
 
 def _preloaded(name: str, files: Any) -> str:

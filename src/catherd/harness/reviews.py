@@ -47,6 +47,10 @@ def raise_review(
         expires=expires,
         **about,
     )
+    if task.run.stand_in and (made := task.run.stand_in.decision(task, asked)):
+        task.mailbox.write(f"review:{review_id}", "review", asked)
+        task.mailbox.write(decision_key(review_id), "decision", made)
+        return asked
     row = (asked.id, asked.run_id, asked.task, kind, now, expires, encode(asked))
     task.mailbox.write(f"review:{review_id}", "review", asked, lambda post: post.tx.execute(_OPEN, *row))
     tell(task, review_id, level_of(asked), question, review_id)

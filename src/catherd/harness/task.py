@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from catherd.bus.mailbox import Mailbox
 from catherd.harness.messages import Briefing, Call, CheckResult, Error, RunMessage, Stop, TaskMessage, Usage, Verdict
@@ -20,6 +20,9 @@ from catherd.spec.tool import Tool
 from catherd.spec.values import digest
 from catherd.tools.sources import Files
 from catherd.tools.workshop import Workshop
+
+if TYPE_CHECKING:
+    from catherd.harness.stand_in import StandIn
 
 T = TypeVar("T")
 State = Literal["idle", "ready", "working", "waiting", "reporting", "closed", "failed"]
@@ -63,6 +66,7 @@ class Run:
     models: Catalog
     breakers: Breakers
     workshop: Workshop
+    stand_in: "StandIn | None" = None
 
     @property
     def env(self) -> Mapping[str, str]:

@@ -3,10 +3,13 @@
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 
+from catherd.flow import runs
+from catherd.flow.deliveries import DRIFT
+from catherd.harness.messages import Message, RunMessage
 from catherd.insight.facts import Reader
 from catherd.insight.statistics import fisher, kolmogorov, quantile
 from catherd.spec.values import brief, decode
@@ -50,6 +53,23 @@ async def watch(team: "Team", watches: Mapping[str, Watch] | None = None, now: f
                 for field in each.fields:
                     seen[fact.contract, field][fact.at >= now - each.period].append(pick(output, field))
     return [compare(name, field, *periods, watches[name]) for (name, field), periods in seen.items()]
+
+
+async def alert(team: "Team") -> list[Drift]:
+    """A shift is an event, and so a run, which is durable and happens once however many processes keep watch."""
+    async with team.opened() as engine:
+        found = await watch(team)
+        for each in (each for each in found if each.shifted):
+            period = time.time() // cast(Watch, team.definition.contracts[each.contract].watch).period
+            key, text = (
+                f"drift:{each.contract}:{each.field}:{period:.0f}",
+                f"{each.contract}.{each.field}: {each.change}",
+            )
+            about = {"contract": each.contract, "field": each.field}
+            event = Message(id=key, kind="event", topic=DRIFT, payload=about | {"message": text}, hops=1)
+            request = RunMessage(name=DRIFT, input=about, user="catherd", event=event)
+            await engine.drive(await engine.submit(runs.new_id(), request, key, sync=True))
+    return found
 
 
 def pick(output: Any, field: str) -> list[Any]:

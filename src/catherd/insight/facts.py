@@ -7,19 +7,18 @@ from typing import Any, Literal
 
 import msgspec
 
-from catherd.bus.journal import Record
+from catherd.bus.journal import Record, reporter
 from catherd.harness.messages import CheckResult, Error, Replied
-from catherd.insight.trace import reporter
+from catherd.harness.stand_in import RECORDED
 from catherd.store.database import Database, Transaction
 
 BATCH = 1000
 # Transactions can commit in another order than they began in, but not further apart than this.
 SLACK = 10.0
-RECORDED = "recorded"  # the model of a reply that a fork took from another run, which cost nothing
 MAX_KNOWN = 50_000
 KINDS = ("task", "attempt", "report", "reply", "call", "verdict", "attempt_failed", "review", "decision", "event")
 
-Kind = Literal["task", "report", "run", "model", "tool", "check", "attempt", "review", "decision", "event"]
+Kind = Literal["task", "report", "run", "model", "tool", "check", "attempt", "failure", "review", "decision", "event"]
 
 
 class Fact(msgspec.Struct, gc=False):
@@ -61,6 +60,7 @@ class _Body(msgspec.Struct):
     checks: list[CheckResult] = []
     kind: str = ""
     topic: str = ""
+    report: "_Body | None" = None
 
 
 class _Call(msgspec.Struct):
@@ -136,6 +136,9 @@ class Reader:
                     yield fact("check", check.check, "passed" if check.ok else "failed")
             case "attempt_failed" if error := record.read(_Body).error:
                 yield fact("attempt", "", error.code, error=error)
+            case "failed" if report := record.read(_Body).report:
+                origin.agent = report.agent
+                yield fact("failure", error=report.error, checks=report.checks)
             case "review":
                 yield fact("review", record.read(_Body).kind)
             case "decision":

@@ -12,6 +12,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from catherd.harness.messages import Basis, ReviewKind
 from catherd.insight import drift
 from catherd.insight.facts import SLACK, Fact, Reader
+from catherd.insight.hindsight import DRIFT_EVERY
 from catherd.insight.load import STATES, Count, Load, load
 from catherd.spec.values import brief
 
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 900, 3600, 86400)
-DRIFT_EVERY = 600.0
 
 
 def process_text() -> bytes:

@@ -6,12 +6,11 @@ from typing import Any
 
 import msgspec
 
-from catherd.bus.journal import Record
+from catherd.bus.journal import Record, reporter
 from catherd.bus.shared import Live
 from catherd.flow.runs import Result
 from catherd.harness.listening import Piece
 from catherd.harness.messages import Call, CheckResult, Replied, Report, Review, TaskMessage, Usage, Verdict
-from catherd.insight.trace import reporter
 
 TICK = 0.05
 MAX_HELD = 100_000  # pieces of text; a reader that is further behind loses text, and never a record

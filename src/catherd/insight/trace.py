@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from catherd.bus.journal import Record
+from catherd.bus.journal import Record, reporter
 from catherd.harness.messages import Report, TaskMessage
 from catherd.harness.task import State
 
@@ -58,8 +58,3 @@ class Trace:
             self._asking[task.id], task.state = asking, "waiting" if asking else "working"
             if record.kind in SHOWN:
                 task.events.append(Event(record.key, record.kind, record.at, record.value))
-
-
-def reporter(record: Record) -> str:
-    """The task that sent a report."""
-    return f"{record.task}/{record.key.removeprefix('report:')}".removeprefix("/")

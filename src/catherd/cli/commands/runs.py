@@ -1,5 +1,6 @@
 """Commands that start, list, explain, carry on and stop runs."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -98,11 +99,13 @@ async def runs(context: Context, status: str | None, limit: int) -> None:
 @click.argument("run_id", metavar="RUN")
 @click.option("--full", is_flag=True, help="Show prompts, and shorten nothing.")
 async def show(context: Context, run_id: str, full: bool) -> None:
-    """Explain a run: its tasks, their steps and their checks."""
+    """Explain a run, or an exported file: its tasks, their steps, their checks and their cost."""
     from catherd.cli import render
+    from catherd.insight.recording import of_file
+    from catherd.insight.trace import Trace
 
-    async with context.store() as team:
-        result, trace = await team.result(run_id), await team.trace(run_id)
+    found = await context.store().recording(run_id) if run_id.isalnum() else of_file(Path(run_id))
+    result, trace = found.result, Trace(found.records)
     data = render.result_data(result) | {"tasks": [task for task in trace.tasks.values() if task.id or task.events]}
     context.show(data, lambda: f"{render.story(trace, full)}\n\n{render.result(result)}")
 

@@ -1,6 +1,7 @@
 """Commands on a team's files."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import click
@@ -31,17 +32,24 @@ def init(folder: Path | None, team: Path) -> None:
 
 @command
 @click.option("--strict", is_flag=True, help="Count the advice of the design review as faults.")
-async def check(context: Context, strict: bool) -> int:
+@click.option("--against", metavar="REV|DIR", help="Also find breaking changes that have no new major version.")
+async def check(context: Context, strict: bool, against: str | None) -> int:
     """Find every fault of the team without running it, and review its design."""
     from catherd.cli.render import safe
     from catherd.spec.advice import advice
+    from catherd.spec.compatibility import breaks
     from catherd.team import Team
 
-    if context.is_python:
-        team = context.team()
-        found = [*team.faults(), *advice(team.definition)]
-    else:
-        found = Team.check(context.where, profile=context.profile, advise=True)
+    with context.version(against) if against else nullcontext() as earlier:
+        if context.is_python:
+            team = context.team()
+            found = [
+                *team.faults(),
+                *advice(team.definition),
+                *(breaks(earlier.definition, team.definition) if earlier else ()),
+            ]
+        else:
+            found = Team.check(context.where, profile=context.profile, advise=True, against=earlier)
     faults = [each for each in found if strict or not each.is_advice]
     for each in (each for each in found if each not in faults):
         click.echo(safe(str(each)), err=True)
