@@ -28,7 +28,9 @@ def page(served):
     problems = []
     with sync_playwright() as playwright:
         path = shutil.which("chromium-browser") or servers.program("chromium")
-        page = playwright.chromium.launch(executable_path=path, args=QUIET).new_page(viewport={"width": 1200, "height": 700})
+        page = playwright.chromium.launch(executable_path=path, args=QUIET).new_page(
+            viewport={"width": 1200, "height": 700}
+        )
         page.set_default_timeout(15_000)
         page.on("pageerror", problems.append)
         page.on("request", lambda request: request.url.startswith(served.url) or problems.append(request.url))
@@ -60,7 +62,7 @@ def test_from_signing_in_through_an_edited_approval_to_an_override(page, served)
     page.get_by_role("link", name="refund_desk").click()
     for label, value in {"order": "A1", "amount": "250", "complaint": MARKUP}.items():
         page.get_by_label(label).fill(value)
-    page.locator("[name$=held]").select_option("true")
+    page.get_by_label("held").select_option(index=1)
     keep(page, "form")
     page.get_by_label("order").press("Enter")
     expect(page.locator("h1")).to_contain_text("running")

@@ -113,7 +113,12 @@ async def test_an_edited_step_neither_loses_nor_silently_repeats_an_effect(desk,
     with pytest.raises(UsageError, match="has already had effects: refund"):
         await desk.revise(run_id, "price", {"amount": 30}, reason="Less.")
     result = await desk.revise(run_id, "price", {"amount": 30}, reason="Less.", effects=effects, by="lead")
-    assert (result.basis, result.output["message"], Witness().lines, len(server.requests)) == ("person", message, lines, 1)
+    assert (result.basis, result.output["message"], Witness().lines, len(server.requests)) == (
+        "person",
+        message,
+        lines,
+        1,
+    )
     [made] = await desk.corrections()
     assert (made.by, made.was, made.output, made.reason) == ("lead", {"amount": 40}, {"amount": 30}, "Less.")
     with pytest.raises(UsageError, match=f"revised as {result.run_id}"):
@@ -132,7 +137,10 @@ def test_a_correction_becomes_a_case_and_an_example_only_when_a_person_accepts_t
     run_id = cli_json("run", "refund_desk", "--input", json.dumps(ORDER))["run_id"]
     cli("revise", run_id, "assess", "--output", '{"cause": "damaged"}', "--reason", "Cracked.", "--effects", "keep")
     before, proposed = Path("team.yaml").read_text(), cli("learn").stdout
-    assert ('+      - {"input": {"complaint": "It is cracked."}' in proposed, Path("team.yaml").read_text()) == (True, before)
+    assert ('+      - {"input": {"complaint": "It is cracked."}' in proposed, Path("team.yaml").read_text()) == (
+        True,
+        before,
+    )
     cli("learn", "--yes")
     assert cli_json("eval", "assess")["evaluation"]["wrong"] == 1
     assert 'Right answer: {"cause":"damaged"}' in server.requests[-1]["messages"][0]["content"]

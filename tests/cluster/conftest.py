@@ -2,6 +2,7 @@ import os
 
 import pytest
 import servers
+from fleet import FILES, Fleet
 
 
 @pytest.fixture(scope="package")
@@ -41,3 +42,10 @@ def cluster(store, rabbit, redis, monkeypatch):
     monkeypatch.setenv("CATHERD_BROKER", rabbit.url())
     monkeypatch.setenv("CATHERD_REDIS", redis.url())
     return store
+
+
+@pytest.fixture
+def fleet(cluster, write):
+    write(FILES)
+    with Fleet() as workers:
+        yield workers

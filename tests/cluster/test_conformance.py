@@ -5,7 +5,7 @@ from importlib import import_module
 
 import pytest
 
-SUITES = os.environ.get("CLUSTER_SUITES", "effects reviews budgets workflows").split()
+SUITES = os.environ.get("CLUSTER_SUITES", "effects reviews budgets workflows delegation").split()
 # It counts tasks that overlap within 10 ms, which is less than a round of commits can take here.
 EMBEDDED_ONLY = {"test_a_mapped_step_keeps_its_order_and_its_bound"}
 pytestmark = pytest.mark.usefixtures("cluster")
