@@ -10,7 +10,7 @@ from support import ROOT
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 # The README's example runs on the default model, and the examples of other pages are fragments.
-RUNNABLE = ["python.md", "testing.md", "effects.md", "teams.md", "contracts.md"]
+RUNNABLE = ["python.md", "testing.md", "effects.md", "teams.md", "contracts.md", "models.md"]
 
 
 def blocks(page, language):

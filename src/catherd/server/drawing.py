@@ -81,7 +81,7 @@ def chart(title: str, unit: str, series: Mapping[str, Sequence[float | None]]) -
     """Amounts are stacked. Times cannot be added up, so each is a dash at its height."""
 
     def said(value: float) -> str:
-        return span(value) if unit == "seconds" else f"${value:.4g}" if unit == "cost" else f"{value:,.0f}"
+        return span(value) if unit == "seconds" else f"${value:.4f}" if unit == "cost" else f"{value:,.0f}"
 
     columns, is_stacked = (
         [[value or 0 for value in column] for column in zip(*series.values(), strict=True)],

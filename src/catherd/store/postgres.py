@@ -199,9 +199,12 @@ class Postgres:
     async def _connect(self) -> "asyncpg.Connection[Any]":
         try:
             connection = await asyncpg.connect(self._url, timeout=5, command_timeout=300, statement_cache_size=512)
-        except ValueError:  # its text can quote the password
-            raise UsageError("CATHERD_STORE is not a valid URL; write postgresql://USER:PASSWORD@HOST/NAME") from None
-        except BROKEN as error:
+        except (ValueError, *BROKEN) as error:
+            # The text of a ValueError can quote the password. A refused certificate is one too, and must be named.
+            if isinstance(error, ValueError) and not isinstance(error, OSError):
+                raise UsageError(
+                    "CATHERD_STORE is not a valid URL, such as postgresql://USER:PASSWORD@HOST/NAME"
+                ) from None
             raise StoreError(f"cannot reach the store {self._name}: {str(error) or 'it does not answer'}") from None
         try:
             await connection.execute(_SETTINGS, timeout=5)
