@@ -61,7 +61,7 @@ async def tens(size, **env):
             await research(team, 9)
 
 
-@case("step", 3000, 30_000)
+@case("step", 3000)
 def short_tasks(size):
     return tens(size)
 
