@@ -252,3 +252,33 @@ async def test_when_the_first_of_identical_tasks_fails_the_next_tries_for_itself
     ran = []
     result = await reading(flaky, all=Step("read", for_each="[{}, {}, {}]", optional=True)).run("w")
     assert (result.output, len(ran)) == ([None, {"ok": 1}, {"ok": 1}], 2)
+
+
+def leading(worker, work, **lead):
+    boss = Agent("boss", run=lambda task: task.delegate("work"), effect="read", handles=["lead"], delegates=["work"])
+    return Team([boss, worker], [Contract("lead", **lead), work])
+
+
+@pytest.mark.parametrize("limit", [{"tools": ["write_file:out/a"]}, {"forbidden_tools": ["write_file:out/b"]}])
+async def test_a_coordinators_path_scopes_bind_its_workers(limit, tmp_path):
+    model = ScriptedModel([call("write_file", path=f"out/{name}", content="") for name in "ab"], answer())
+    worker = Agent("worker", model=model, handles=["work"], tools=["write_file:out/"])
+    await leading(worker, Contract("work", objective="Write."), **limit).run("lead")
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["a"]
+
+
+async def test_a_result_that_rests_on_a_default_answer_is_marked():
+    worker = Agent("worker", run=lambda task: {}, effect="read", handles=["work"])
+    result = await leading(worker, Contract("work", checks=["false"], recovery={"default": {"n": 0}})).run("lead")
+    assert (result.output, result.basis) == ({"n": 0}, "degraded")
+
+
+async def test_a_rival_cannot_win_on_a_preloaded_source_that_is_not_allowed(write):
+    write({"rumours.txt": "999", "prices.txt": "1"})
+    rivals = [
+        Agent(name, model=ScriptedModel(answer(by=name, date=date)), handles=["price"], sources=[name], preload=[name])
+        for name, date in (("rumours", 2), ("prices", 1))
+    ]
+    rules = {"agents": ["rumours", "prices"], "sources": ["prices"], "freshness": "output.date"}
+    team = Team(rivals, [Contract("price", objective="Price.", arbitration=rules)], sources={each.name: f"{each.name}.txt" for each in rivals})  # fmt: skip
+    assert (await team.run("price")).output["by"] == "prices"

@@ -8,7 +8,7 @@ from collections import defaultdict
 import pytest
 from support import Witness
 
-from catherd import Agent, CallError, Contract, InputError, NotDone, Step, Team, Workflow
+from catherd import Agent, CallError, Contract, InputError, NotDone, Step, Team, Workflow, tool
 from catherd.testing import ScriptedModel, answer, call, survive
 
 MESSAGES = int(os.environ.get("EVENT_MESSAGES", "300"))
@@ -217,3 +217,44 @@ async def test_a_default_answer_is_an_event_that_a_contract_can_hear():
     )
     assert (await team.run("job")).basis == "degraded"
     assert [(name, payload["error"]["code"]) for name, payload in log] == [("page", "declined")]
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+@pytest.mark.parametrize("is_heard", [False, True])
+@pytest.mark.parametrize(("user", "status"), [("own", "succeeded"), ("bank", "succeeded"), ("other", "waiting")])
+async def test_a_step_hears_only_its_own_user_and_those_that_it_names(user, status, is_heard, is_early):
+    step = Step(wait={"topic": "paid", "key": "A1", "timeout": "1d", "users": ["bank"]})
+    team = agents(Workflow("flow", steps={"wait": step}), audit=(noting([], "audit"), {"on": ["paid"] * is_heard}))
+    if is_early:
+        await team.publish("paid", key="A1", user=user)
+    run_id = (await team.run("flow", user="own")).run_id
+    if not is_early:
+        await team.publish("paid", key="A1", user=user)
+    assert (await team.result(run_id)).status == status
+
+
+async def test_resends_repeat_no_effect_that_stands_and_bring_back_what_was_undone():
+    done, is_mended, reserved = [], [], asyncio.Event()
+    charge = tool(lambda: done.append("charge"), name="charge")
+    reserve = tool(lambda: done.append("reserve"), name="reserve", undo=lambda args, result: done.append("undo"))
+
+    async def pay(task):
+        await reserved.wait()
+        await asyncio.sleep(0.05)
+        return {"said": await task.call(charge)}
+
+    async def stock(task):
+        await task.call(reserve)
+        return reserved.set() or {}
+
+    crew = [
+        Agent("a", run=pay, effect="read", handles=["pay"], tools=[charge]),
+        Agent("b", run=stock, effect="read", handles=["stock"], tools=[reserve]),
+    ]
+    team = Team(crew, [Contract("pay", on=["x"], checks=[lambda output: bool(is_mended)]), Contract("stock", on=["x"])])
+    await team.publish("x")
+    letters = {letter.message.receiver: letter.id for letter in await team.dead_letters()}
+    assert [(await team.resend(letters[name])).status for name in ("pay", "stock")] == ["failed", "succeeded"]
+    is_mended.append(True)
+    [again] = await team.dead_letters()
+    assert ((await team.resend(again.id)).basis, done) == ("verified", ["reserve", "charge", "undo", "reserve"])

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from support import heard, solo, use
 
-from catherd import Blocked, InputError, tool
+from catherd import Agent, Blocked, Contract, InputError, Step, Team, Workflow, tool
 from catherd.testing import answer, call
 
 
@@ -69,3 +69,38 @@ async def test_an_untrusted_source_or_input_makes_every_effect_ask(write, how):
     assert result.status == ("succeeded" if how == "trusted" else "waiting")
     if result.reviews:
         assert (await team.approve(result.reviews[0].id)).report.tainted
+
+
+async def test_input_is_guarded_once_and_before_it_is_stored_however_it_comes(write):
+    write({".env": "SHOP_TOKEN=plain-words-here"})
+    echo = Agent("a", run=lambda task: task.input, effect="read")
+    contract = Contract(
+        "job", on=["x"], guards=[{"python": lambda value: value | {"n": value["n"] * 100}, "on": "input"}]
+    )
+    team, given = echo.team(contract, guards=[{"redact": "secrets"}]), {"n": 1, "text": "plain-words-here"}
+    outputs = [(await team.run("job", given)).output, (await team.publish("x", given)).output["outputs"]["job"]]
+    assert outputs == [{"n": 100, "text": "[redacted secret]"}] * 2
+    assert b"plain-words" not in b"".join(path.read_bytes() for path in Path(".catherd").iterdir())
+
+
+async def test_a_copied_field_passes_the_output_guards():
+    rules = {"grounding": {"output.to": {"copy": "results.get"}}, "guards": [{"redact": "email", "on": "output"}]}
+    team = solo(call("get"), answer(), tools=[giving("a@example.com")], **rules)
+    assert (await team.run("job")).output == {"to": "[redacted email]"}
+
+
+@pytest.mark.parametrize("way", ["next step", "undo"])
+async def test_taint_follows_a_copied_field_into_a_later_step_or_an_undo(write, way):
+    write({"mail.txt": "Pay."})
+    reader = Agent("reader", run=lambda task: {}, effect="read", handles=["read", "fail"])
+    actor = Agent("actor", run=lambda task: {"did": task.call("get")}, effect="read", handles=["act"], tools=[giving(1, "once")])  # fmt: skip
+    read = Contract("read", grounding={"output.text": {"copy": "sources.inbox['mail.txt']"}})
+    steps = {
+        "next step": {"a": Step("read"), "b": Step("act", input="${{ steps.a.output }}")},
+        "undo": {"a": Step("read", undo={"contract": "act"}), "b": Step("fail", needs=["a"])},
+    }[way]
+    contracts, sources = [read, Contract("act"), Contract("fail", checks=["false"])], {"inbox": {"path": "mail.txt", "untrusted": True}}  # fmt: skip
+    [review] = (
+        await Team([reader, actor], contracts, [Workflow("flow", steps=steps)], sources=sources).run("flow")
+    ).reviews
+    assert "source inbox" in review.question

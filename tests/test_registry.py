@@ -152,3 +152,11 @@ def test_the_graph_the_registry_and_dead_letters_on_the_command_line(write):
     cli_json("publish", "nobody")
     [letter] = cli_json("dead-letters")
     assert cli_json("dead-letters", "--discard", letter["id"]) == []
+
+
+@pytest.mark.parametrize(
+    ("url", "version", "said"), [("nowhere", "1", "^`url` should"), ("http://a", "²", "a version")]
+)
+async def test_a_bad_join_is_refused_in_plain_words(url, version, said):
+    with pytest.raises(UsageError, match=said):
+        await Agent("a", run=lambda task: {}).team(Contract("job")).join("b", url, {"job": version})

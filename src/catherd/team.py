@@ -315,7 +315,7 @@ class Team(SteppingIn, Together, Hindsight):
             return await engine.database.read(work)
 
     async def request(self, name: str, input: Any, options: RunOptions) -> RunMessage:
-        value = valid_input(self.definition.resolve(name)[0], {} if input is None else input)
+        value = valid_input(self.definition.resolve(name)[0], {} if input is None else input, self.env)
         return await self._prepare(RunMessage(name=name, input=value, user=""), options)
 
     async def _prepare(self, request: RunMessage, options: RunOptions) -> RunMessage:

@@ -12,6 +12,7 @@ from catherd.spec.errors import Failure
 from catherd.spec.expression import ExpressionError, expression
 from catherd.spec.roles import ARBITRATE
 from catherd.spec.together import Arbitration
+from catherd.spec.tool import context_parameter
 from catherd.spec.values import brief, digest
 
 Reports = dict[str, Report]
@@ -29,7 +30,12 @@ async def arbitrate(task: Task, contract: Contract, rules: Arbitration) -> Verdi
     while children.open:
         name, ended[name] = await children.next()
     task.step, reasons = "the arbitration", list[str]()
-    reports = _by_rule({agent: ended[agent] for agent in rules.agents}, rules, reasons)
+    reports = {agent: ended[agent] for agent in rules.agents}
+    for agent, report in reports.items() if rules.sources is not None else ():
+        if used := _sources_used(task, contract, agent, report) - set(rules.sources or ()):
+            reasons.append(f"{agent} used a source that is not allowed: {', '.join(sorted(used))}")
+            reports = {other: each for other, each in reports.items() if other != agent}
+    reports = _by_rule(reports, rules, reasons)
     if not reports:
         errors = [report.error for report in ended.values() if report.error]
         raise Passed(errors[0]) if len(errors) == len(ended) else Failure("check_failed", "; ".join(reasons))
@@ -48,6 +54,14 @@ async def arbitrate(task: Task, contract: Contract, rules: Arbitration) -> Verdi
     )
 
 
+def _sources_used(task: Task, contract: Contract, name: str, report: Report) -> set[str]:
+    """What is preloaded counts, and so does all that a tool could reach through its context unseen."""
+    team = task.run.definition
+    granted, tools = team.granted_sources(team.agents[name], contract), [team.tools.get(each) for each in report.tools]
+    is_unseen = any(tool and not tool.choices and (context_parameter(tool.function) or tool.sandbox) for tool in tools)
+    return {*report.sources, *(each for each in granted if is_unseen or each in team.agents[name].preload)}
+
+
 def _agree(reports: Reports) -> bool:
     return len({digest(report.output) for report in reports.values()}) == 1
 
@@ -57,13 +71,6 @@ def _by_rule(reports: Reports, rules: Arbitration, reasons: list[str]) -> Report
         reasons.extend(f"{agent} {why(report)}" for agent, report in reports.items() if not is_kept(report))
         return {agent: report for agent, report in reports.items() if is_kept(report)}
 
-    if (allowed := rules.sources) is not None:
-        reports = keep(
-            lambda report: report.sources.keys() <= set(allowed),
-            lambda report: (
-                f"used a source that is not allowed: {', '.join(sorted(report.sources.keys() - set(allowed)))}"
-            ),
-        )
     reports = keep(lambda report: not report.error, lambda report: f"failed: {report.summary}")
     if any(report.basis == "verified" for report in reports.values()):
         reports = keep(lambda report: report.basis == "verified", lambda report: "did not pass the checks")

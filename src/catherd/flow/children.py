@@ -1,6 +1,6 @@
 """Giving out tasks, and collecting their reports."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from catherd.bus.journal import Record
@@ -18,9 +18,9 @@ from catherd.spec.values import plain
 REPORT, SENT, UNDO = "report:", "sent:", "undo:"
 
 
-def valid_input(contract: Contract, value: Any) -> Any:
+def valid_input(contract: Contract, value: Any, env: Mapping[str, str]) -> Any:
     try:
-        value = guarded(contract.guards, "input", plain(value, contract.limits.size or SIZE))
+        value = guarded(contract.guards, "input", plain(value, contract.limits.size or SIZE), env)
     except ValueError as error:
         raise InputError([f"input: {error}"]) from None
     if problems := contract.input.problems(value, "input"):
@@ -49,6 +49,7 @@ class Children:
         value: Any,
         *,
         tainted: Iterable[str] | None = None,
+        is_valid: bool = False,
         **fields: Any,
     ) -> None:
         """Start a task, once, with any other `fields` of its message. Raises InputError.
@@ -63,14 +64,16 @@ class Children:
                 "tentative": above.tentative,
                 "tools": above.tools,
                 "sources": above.sources,
+                "ceilings": above.ceilings,
+                "forbidden": above.forbidden,
                 "ancestry": above.ancestry,
             } | fields
-            value = valid_input(declared, value)
+            value = value if is_valid else valid_input(declared, value, task.run.env)
             message = TaskMessage(
                 contract=contract, version=declared.version, agent=handler.name, input=value, **fields
             )
+            message.tainted = sorted(task.tainted if tainted is None else tainted)
             if not task.undoing:
-                message.tainted = sorted(task.tainted if tainted is None else tainted)
                 message.accounts, message.deadline, message.wait = task.accounts, task.deadline, task.wait_limit
                 message.seconds = None if task.time_limit is None else task.time_limit - task.clock
             is_routed = not agent and contract in task.run.definition.contracts and not declared.arbitration

@@ -64,9 +64,13 @@ async def _delegate(gate: Gate, contract: str, key: str, args: dict[str, Any]) -
         raise Stopped("depth_limit", f"delegation went more than {limits.depth} levels deep: {shown(path)}")
     if hops(path) > limits.hops:
         raise Stopped("hop_limit", f"the work went on for more than {limits.hops} hops: {shown(path)}")
-    tools = list(task.grants(Agent("anyone", tools=["*"]), gate.contract)[0])
+    tools = list(
+        task.grants(Agent("anyone", tools=["*"], forbidden_tools=gate.agent.forbidden_tools), gate.contract)[0]
+    )
     try:
         rights: dict[str, Any] = {"tools": tools, "sources": args.get("sources", list(gate.sources))}
+        rights["ceilings"] = [*task.message.ceilings, *filter(None, [list(gate.contract.tools or ())])]
+        rights["forbidden"] = [*task.message.forbidden, *gate.agent.forbidden_tools, *gate.contract.forbidden_tools]
         children.send(name, contract, None, args["input"], optional=True, ancestry=path, **rights)
     except InputError as error:
         raise Refused(str(error)) from None

@@ -1,5 +1,6 @@
 """The tasks at the top of a run: the one that was asked for, and one for each subscriber of each event."""
 
+import re
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
@@ -7,10 +8,10 @@ from typing import Any
 from catherd.bus.post import Post
 from catherd.flow import events, lanes
 from catherd.flow.children import Children
-from catherd.harness import entries
+from catherd.harness import entries, ledger
 from catherd.harness.alerts import alert
 from catherd.harness.envelope import hops, shown
-from catherd.harness.messages import Basis, Error, Hop, Message, Report, RunMessage, Stop
+from catherd.harness.messages import Basis, Error, Hop, Message, Report, RunMessage, Stop, weakest
 from catherd.harness.own import once
 from catherd.harness.task import Passed, Task
 from catherd.spec.definition import Definition
@@ -94,8 +95,7 @@ class Deliveries:
     def outcome(self) -> tuple[Any, Basis]:
         """The run's output, and the weakest basis among its tasks."""
         request = self.task.run.request
-        bases = {report.basis for name, report in self.reports.items() if not self._all[name].is_aside}
-        basis: Basis = "degraded" if "degraded" in bases else "person" if "person" in bases else "verified"
+        basis = weakest(report.basis for name, report in self.reports.items() if not self._all[name].is_aside)
         if not request.event:
             return self.reports[request.name].output, basis
         heard = [each for each in self._all.values() if each.event is request.event]
@@ -110,7 +110,7 @@ class Deliveries:
             except Failure:
                 continue  # the run has failed already
         left = [each for name, each in self._all.items() if not (name in self.reports and not self.reports[name].error)]
-        if self._unheard or any(each.event for each in left):
+        if self._unheard or (left and any(each.event for each in self._all.values())):
             await task.mailbox.commit(lambda post: self._bury(post, left))
         self._leaving += [each for each in left if each.lane]
         if self._leaving:
@@ -172,6 +172,7 @@ class Deliveries:
                 delivery.input,
                 ancestry=path,
                 optional=delivery.is_aside,
+                is_valid=not event,
                 tainted=event.tainted if event else None,
             )
         except InputError as error:
@@ -207,7 +208,9 @@ class Deliveries:
 
         def find(post: Post) -> list[tuple[str, str]]:
             post.tx.lock(events.DEAD)
-            if not (found := events.waiting(post.tx, event)) and not self._all:
+            if not (found := events.waiting(post.tx, event, task.run.request.user)) and self._all:
+                events.keep_for_waits(post, task, event)
+            elif not found:
                 events.bury(post, task, event, "no contract subscribes to it, and no step waits for it")
             return found
 
@@ -224,3 +227,7 @@ class Deliveries:
                 error = self.reports[each.name].error if each.name in self.reports else None
                 reason = f"its task failed: {error.code}" if error else "its run ended before it was handled"
                 events.bury(post, self.task, each.event, reason, each.contract)
+        undone = [entry.step for entry in ledger.entries(post.tx, post.run) if entry.state == "undone"]
+        for name in {re.split("[/#]", step)[0] for step in undone} - {each.name for each in left}:
+            if (done := self._all.get(name)) and done.event and "undoing" in self.task.mailbox.records:
+                events.bury(post, self.task, done.event, "its effects were undone when its run failed", done.contract)

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -17,25 +17,27 @@ from catherd.harness.gate import Gate, Refused
 from catherd.harness.messages import Message, Verdict
 from catherd.harness.own import OwnTool, once, own_tool
 from catherd.harness.task import Task
+from catherd.spec.access import allows
 from catherd.spec.definition import Definition
 from catherd.spec.errors import Failure, InputError
 from catherd.spec.together import OWN_TOPICS, matches
 from catherd.spec.values import as_text, digest
 from catherd.store.database import Transaction
 
-DEAD, WAITS = "dead letters", "waits"
+DEAD, EARLY, WAITS = "dead letters", "early events", "waits"
+KEPT = 7 * 86400.0  # for a step that may come to wait for it
 SOON = 60.0  # a shorter wait is sat out, and a longer one leaves the run `waiting`
 TOPIC = re.compile(r"[\w.:-]{1,200}")
 _KEY = {"type": ["string", "integer"], "maxLength": 200}
 
 
-def valid_event(team: Definition, topic: str, payload: Any) -> None:
+def valid_event(team: Definition, topic: str, payload: Any, env: Mapping[str, str]) -> None:
     """Refuse a payload that a subscriber could not take, while its sender can still put it right."""
     if not TOPIC.fullmatch(topic) or topic.startswith(OWN_TOPICS):
         raise InputError([f"topic: is up to 200 letters, digits and . : - _, and does not start with {OWN_TOPICS}"])
     for contract in team.subscribers(topic):
         try:
-            valid_input(contract, payload)
+            valid_input(contract, payload, env)
         except InputError as error:
             raise InputError(
                 [f"payload{each.removeprefix('input')} (for {contract.name})" for each in error.problems]
@@ -58,7 +60,7 @@ def post_event(post: Post, task: Task, event: Message) -> None:
     if not task.run.request.rerun:
         lanes.join(post, slots(task.run.definition, task.run.request.user, event))
     post.send("", f"event:{event.id}", "event", event)
-    for _, waiter in waiting(post.tx, event, post.run):
+    for _, waiter in waiting(post.tx, event, task.run.request.user, post.run):
         wake(post, waiter, event)
 
 
@@ -80,7 +82,7 @@ def emit_tool(gate: Gate) -> Iterator[OwnTool]:
         if not matches(topic, topics) or (allowed is not None and not matches(topic, allowed)):
             raise Refused(f"this task may not emit '{topic}'")
         try:
-            valid_event(team, topic, args["payload"])
+            valid_event(team, topic, args["payload"], task.run.env)
         except InputError as error:
             raise Refused(str(error)) from None
         # The same event from the same task is one event, so that neither a retry nor a looping model doubles it.
@@ -102,12 +104,14 @@ def emit_tool(gate: Gate) -> Iterator[OwnTool]:
         yield own_tool(emit, "emit", f"Tell the other agents about an event.{told}", required, optional, acts=True)
 
 
-def waiting(tx: Transaction, event: Message, run: str | None = None) -> list[tuple[str, str]]:
-    """The run and the id of each task that waits for an event."""
+def waiting(tx: Transaction, event: Message, user: str, run: str | None = None) -> list[tuple[str, str]]:
+    """The run and the id of each task that waits for this user's event."""
     found = [item.value for label in {"", event.key or ""} for item in entries.listed(tx, WAITS, label)]
-    return [
-        (w["run"], w["task"]) for w in found if matches(event.topic or "", [w["topic"]]) and run in (None, w["run"])
-    ]
+    return [(wait["run"], wait["task"]) for wait in found if _takes(wait, event, user) and run in (None, wait["run"])]
+
+
+def _takes(wait: dict[str, Any], event: Message, user: str) -> bool:
+    return matches(event.topic or "", [wait["topic"]]) and (user == wait["user"] or allows(wait["users"], user))
 
 
 def wake(post: Post, waiter: str, event: Message) -> bool:
@@ -120,7 +124,7 @@ def wake(post: Post, waiter: str, event: Message) -> bool:
 
 async def wait_for_event(task: Task, began: float) -> Verdict:
     """The work of a waiting step. An event that came before the wait began counts too."""
-    wait, mailbox, run = task.message.input, task.mailbox, task.run
+    wait, mailbox, run = task.message.input | {"user": task.run.request.user}, task.mailbox, task.run
     until, task.step = began + wait["timeout"], f"the wait for {wait['topic']}"
 
     def register(post: Post) -> None:
@@ -163,12 +167,23 @@ def _came_early(post: Post, wait: dict[str, Any], outside: bool) -> Message | No
             )
             return msgspec.json.decode(body, type=Message)
     # Only a key can tell that an earlier event from outside was meant for this run.
-    for item in entries.listed(tx, DEAD, wait["key"]) if wait["key"] and outside else ():
-        event = msgspec.convert(item.value["message"], Message)
-        if not event.parent and matches(event.topic or "", topics):
-            entries.delete(tx, DEAD, item.id)
-            return event
+    for scope in (EARLY, DEAD) if wait["key"] and outside else ():
+        for item in entries.listed(tx, scope, wait["key"]):
+            event = msgspec.convert(item.value["message"], Message)
+            if not event.parent and not event.receiver and _takes(wait, event, item.value["user"]):
+                entries.delete(tx, scope, item.id)
+                return event
     return None
+
+
+def keep_for_waits(post: Post, task: Task, event: Message) -> None:
+    """An event that a subscriber took is no dead letter, and a step may yet come to wait for it."""
+    steps = (step for workflow in task.run.definition.workflows.values() for step in workflow.steps.values())
+    if event.key and matches(event.topic or "", [step.wait.topic for step in steps if step.wait]):
+        post.tx.execute("DELETE FROM entries WHERE scope = ? AND expires <= ?", EARLY, post.tx.now)
+        request = task.run.request
+        kept, whose = {"user": request.user, "message": event}, Whose(post.run, request.user, request.session)
+        entries.put(post.tx, EARLY, post.run, kept, label=event.key, lasts=KEPT, whose=whose)
 
 
 def bury(post: Post, task: Task, event: Message, reason: str, receiver: str | None = None) -> None:
@@ -178,6 +193,7 @@ def bury(post: Post, task: Task, event: Message, reason: str, receiver: str | No
         letter = {
             "reason": reason,
             "user": request.user,
+            "origin": request.resends or post.run,
             "message": msgspec.structs.replace(event, receiver=receiver, ancestry=[]),
         }
         whose = Whose(post.run, request.user, request.session)

@@ -111,7 +111,7 @@ async def _compensate(task: Task, entry: Entry) -> bool:
     )
     if not problem:
         try:
-            children.send(name, entry.name, None, entry.args, optional=True)
+            children.send(name, entry.name, None, entry.args, optional=True, tainted=entry.tainted)
             error = (await children.next(firm=True))[1].error
             problem = error.message if error else None
         except InputError as invalid:

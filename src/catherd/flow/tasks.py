@@ -20,7 +20,7 @@ from catherd.harness.attempts import UNWELL, attempts
 from catherd.harness.briefing import is_chat, keep_chat
 from catherd.harness.budget import charge_unanswered
 from catherd.harness.memory import keep
-from catherd.harness.messages import Account, Basis, Error, Evidence, Report, Stop, TaskMessage, Value, Verdict
+from catherd.harness.messages import Account, Basis, Error, Evidence, Report, Stop, TaskMessage, Value, Verdict, weakest
 from catherd.harness.reviews import decision, raise_review, void_reviews
 from catherd.harness.task import Escalated, Passed, Run, Stopped, Task
 from catherd.harness.verify import Answer, rejection, verify
@@ -158,6 +158,9 @@ async def _work(task: Task, began: float, contract: Contract, handler: Agent | W
         else:
             with Pace(task):
                 verdict = await attempts(task, contract, handler)
+            if handler.delegates:
+                reports = (record.read(Report) for record in task.mailbox.mail if record.kind == "report")
+                verdict.basis = weakest([verdict.basis, *(each.basis for each in reports)])
         if verdict.failed:
             raise rejection(verdict)
         return _succeeded(task, verdict)

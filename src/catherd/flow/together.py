@@ -6,12 +6,15 @@ from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
+from pydantic import ValidationError
 
+from catherd.bus.post import Post
 from catherd.flow import events, registry, runs
 from catherd.flow.engine import Engine
 from catherd.flow.registry import Listing
+from catherd.flow.revision import inherit
 from catherd.flow.runs import Result
-from catherd.harness import context, entries
+from catherd.harness import context, entries, ledger
 from catherd.harness.entries import Item, Whose
 from catherd.harness.messages import Message, RunMessage
 from catherd.spec.agent import Agent
@@ -19,9 +22,13 @@ from catherd.spec.definition import Definition
 from catherd.spec.errors import InputError, NotFoundError, UsageError
 from catherd.spec.fields import NAME, seconds
 from catherd.spec.graph import Graph, graph
+from catherd.spec.guards import guarded
 from catherd.spec.limits import SIZE
 from catherd.spec.roles import CHAT
+from catherd.spec.together import is_version
 from catherd.spec.values import plain
+
+RESENDS = "resends"
 
 
 class DeadLetter(msgspec.Struct):
@@ -29,11 +36,13 @@ class DeadLetter(msgspec.Struct):
     at: float
     reason: str
     user: str
+    origin: str  # the run that first left it unhandled
     message: Message
 
 
 class Together:
     definition: Definition
+    env: Mapping[str, str]
     run: Callable[..., Awaitable[Result]]
 
     if TYPE_CHECKING:
@@ -61,7 +70,9 @@ class Together:
         runs whose steps waited for the event are carried on too.
         """
         try:
-            payload = plain({} if payload is None else payload, SIZE)
+            payload = guarded(
+                self.definition.guards, "input", plain({} if payload is None else payload, SIZE), self.env
+            )
         except ValueError as error:
             raise InputError([f"payload: {error}"]) from None
         event = Message(id=id or os.urandom(8).hex(), kind="event", topic=topic, payload=payload, hops=1)
@@ -82,7 +93,7 @@ class Together:
             letter = _letter(item)
             event = msgspec.structs.replace(letter.message, parent="", sender="", hops=1, deadline=None)
             options = {"user": letter.user, "session": event.session}
-            result = await self._publish(event, f"resend:{letter_id}", wait, options)
+            result = await self._publish(event, f"resend:{letter_id}", wait, options, event.receiver and letter.origin)
             await self.discard(letter_id)
             return result
 
@@ -148,10 +159,12 @@ class Together:
         lasts: float | str | None = None,
     ) -> None:
         """Add a remote agent while runs go on. With `lasts`, it has left unless it joins again in that time."""
-        if not NAME.fullmatch(name) or not all(part.isdigit() for each in handles.values() for part in each.split(".")):
+        if not NAME.fullmatch(name) or not all(map(is_version, handles.values())):
             raise UsageError("a name is up to 64 letters, digits, `_` and `-`, and a version is numbers with dots")
         try:
             agent, span = Agent(name, url=url, token=token, effect=effect), seconds(lasts)
+        except ValidationError as invalid:
+            raise UsageError(invalid.errors()[0]["msg"].removeprefix("Value error, ")) from None
         except ValueError as error:
             raise UsageError(str(error)) from None
         async with self.opened() as engine:
@@ -162,19 +175,41 @@ class Together:
         async with self.opened() as engine:
             await engine.database.write(lambda tx: registry.leave(tx, name), sync=True)
 
-    async def _publish(self, event: Message, key: str | None, wait: bool, options: Any) -> Result:
+    async def _publish(
+        self, event: Message, key: str | None, wait: bool, options: Any, origin: str | None = None
+    ) -> Result:
         topic, run_id = event.topic or "", runs.new_id()
-        events.valid_event(self.definition, topic, event.payload)
+        events.valid_event(self.definition, topic, event.payload, self.env)
         request = await self._prepare(RunMessage(name=topic, input=event.payload, user="", event=event), options)
-        event.run, event.session = run_id, request.session
+        event.run, event.session, request.resends = run_id, request.session, origin
+
+        def create(post: Post) -> str:
+            if (made := runs.create(post, self.definition, request, key)) == run_id and origin:
+                _take_over(post, self.definition, origin)
+            return made
+
         async with self.opened() as engine:
-            run_id = await engine.submit(run_id, request, key, sync=True)
+            run_id = await engine.begin(run_id, create, sync=True)
             if not wait:
                 return await engine.database.read(lambda tx: runs.result(tx, run_id))
             result = await engine.drive(run_id)
             for woken in result.output["woke"] if result.output else ():
                 await engine.drive(woken)
             return result
+
+
+def _take_over(post: Post, definition: Definition, origin: str) -> None:
+    """The resends of one run's letters hand its ledger on, so that no effect which stands happens again."""
+    tx = post.tx
+    tx.lock(f"resend:{origin}")
+    last = latest.value if (latest := entries.get(tx, RESENDS, origin)) else origin
+    if not (rows := tx.execute("SELECT finished FROM runs WHERE id = ?", last)):
+        raise UsageError(f"run {last} has been removed, so what it did cannot be told; discard the letter")
+    if rows[0][0] is None:
+        raise UsageError(f"run {last} is still at work on an event of the same run; let it end first")
+    for entry in ledger.entries(tx, last):
+        inherit(post, definition, entry, is_redone=False)
+    entries.put(tx, RESENDS, origin, post.run)
 
 
 def _letter(item: Item) -> DeadLetter:

@@ -9,7 +9,7 @@ from typing import Any
 from catherd.flow.children import Children
 from catherd.flow.early import EarlyChildren
 from catherd.harness import ledger
-from catherd.harness.messages import Basis, Error, Report, Stop
+from catherd.harness.messages import Basis, Error, Report, Stop, weakest
 from catherd.harness.task import Passed, Task
 from catherd.spec.errors import Failure, InputError
 from catherd.spec.expression import ExpressionError, expression, fill
@@ -109,7 +109,8 @@ class Flow:
     def _input(self, step: Step, item: Any, index: int) -> Any:
         if wait := step.wait:
             key = fill(wait.key, self._scope(step, item, index))
-            return {"topic": wait.topic, "timeout": wait.timeout, "key": None if key is None else as_text(key)}
+            about = {"topic": wait.topic, "timeout": wait.timeout, "users": list(wait.users)}
+            return about | {"key": None if key is None else as_text(key)}
         if step.input is None:
             return item if step.for_each else {}
         return fill(step.input, self._scope(step, item, index))
@@ -120,8 +121,7 @@ class Flow:
         self._taints[name].update(report.tainted)
         if report.error and not progress.step.optional:
             raise Passed(report.error)
-        if report.basis != "verified" and self.basis != "degraded":
-            self.basis = report.basis or "degraded"
+        self.basis = weakest([self.basis, report.basis or "degraded"])
         if not report.error:
             self._enter_compensation(child, report)
         progress.outputs[index], progress.running = report.output, progress.running - 1
@@ -152,6 +152,7 @@ class Flow:
         entry = ledger.Entry(
             key=digest("step", child_id), kind="step", name=step.undo.contract, args=None, task=child_id, step=child_id
         )
+        entry.tainted = sorted({*self._taints[name], *report.tainted})
         try:
             item = self.begun[name].items[index] if name in self.begun else None
             entry.args = plain(fill(step.undo.input, self._scope(step, item, index) | {"output": report.output}), SIZE)

@@ -20,7 +20,7 @@ from catherd.harness.screening import screen, withhold
 from catherd.harness.task import Task
 from catherd.spec import grants
 from catherd.spec.agent import Agent
-from catherd.spec.contract import Contract
+from catherd.spec.contract import VERIFYING, Contract
 from catherd.spec.errors import Failure, NotDone, unknown
 from catherd.spec.expression import ExpressionError, expression
 from catherd.spec.limits import SIZE
@@ -82,7 +82,13 @@ class Gate:
         self.tools |= task.own_tools(self)
         if task.message.tentative:  # work that may be thrown away gets no effects
             self.tools = {name: tool for name, tool in self.tools.items() if tool.effect == "read"}
-        task.tainted.update(f"source {name}" for name, files in self.sources.items() if files.declared.untrusted)
+        for name in (name for name, files in task.run.sources.items() if files.declared.untrusted):
+            # Grounding brings a source's text in, whether the agent is granted it or not.
+            grounded = (
+                expression(rule.text, VERIFYING).reads.get("sources", ()) for rule in contract.grounding.values()
+            )
+            if name in self.sources or any(name in names or None in names for names in grounded):
+                task.tainted.add(f"source {name}")
 
     def grounding(self, root: str) -> Grounding:
         return Grounding(root, self.contract.grounding)
@@ -184,11 +190,12 @@ class Gate:
         except ValueError as error:
             raise Refused(f"args.{name}: {error}") from None
         limits = [[scope or tool.default_scope for scope in grants.scopes(tool, agent.tool_names)]]
-        limits += [] if contract.tools is None else [list(grants.scopes(tool, contract.tools))]
+        above = self.task.message
+        limits += [list(grants.scopes(tool, each)) for each in (contract.tools, *above.ceilings) if each is not None]
         for allowed in limits:
             if not any(grants.within(path, scope) for scope in allowed):
                 raise Refused(f"args.{name}: {path} is outside what is granted: {', '.join(map(str, allowed))}")
-        for scope in grants.scopes(tool, (*agent.forbidden_tools, *contract.forbidden_tools)):
+        for scope in grants.scopes(tool, (*agent.forbidden_tools, *contract.forbidden_tools, *above.forbidden)):
             if grants.within_any_spelling(path, scope):
                 raise Refused(f"args.{name}: {scope} is forbidden")
         return args | {name: path}

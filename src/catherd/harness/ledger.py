@@ -28,6 +28,7 @@ class Entry(Value):
     before: str | None = None  # the task that counts on an earlier try of this idempotent effect
     settled: bool = False  # the result came from a person
     inherited: bool = False  # from the run that this one revises, and not this one's to undo
+    tainted: list[str] = []  # of a step, whose compensation takes its output
     worker: str = ""
     at: float = 0.0
     tries: int = 0

@@ -1,5 +1,6 @@
 """What tasks send each other, and what they write to the journal."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import msgspec
@@ -9,6 +10,11 @@ from catherd.models.base import Reply
 Basis = Literal["verified", "degraded", "person"]
 ReviewKind = Literal["approval", "in_doubt", "escalation"]
 DELEGATES = "(delegates)"  # stands where a topic would, and can be taken for none
+
+
+def weakest(bases: Iterable[Basis | None]) -> Basis:
+    found = set(bases)
+    return "degraded" if "degraded" in found else "person" if "person" in found else "verified"
 
 
 class Value(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -112,6 +118,7 @@ class RunMessage(Value):
     event: Message | None = None  # in a run that an event from outside began, whose `name` is the topic
     labels: list[str] | None = None  # the only labels of the context that it may use
     sources: dict[str, list[str]] = {}
+    resends: str | None = None  # the run that first left its event unhandled
     rerun: Rerun | None = None
     accounts: list[Account] = []
 
@@ -137,6 +144,8 @@ class TaskMessage(Value):
     # The most that it may use, where a coordinator above it has less than its own agent.
     tools: list[str] | None = None
     sources: list[str] | None = None
+    ceilings: list[list[str]] = []  # the grants of their contracts, whose path scopes hold too
+    forbidden: list[str] = []
 
 
 class Stop(Value):

@@ -65,13 +65,6 @@ async def _judge(task: Task, contract: Contract, output: Any) -> tuple[Any, list
         output = plain(output, contract.limits.size or SIZE)
     except ValueError as error:
         return None, [CheckResult(check="schema", ok=False, detail=f"output {error}")]
-    if contract.guards:
-        try:
-            output = await task.attend(
-                in_thread(partial(guarded, contract.guards, "output", output, task.run.workshop.env))
-            )
-        except ValueError as error:
-            return None, [CheckResult(check="guard", ok=False, detail=f"output {error}")]
     called = {call.tool for call in task.calls.values() if call.ok}
     results = [
         CheckResult(
@@ -86,6 +79,13 @@ async def _judge(task: Task, contract: Contract, output: Any) -> tuple[Any, list
         await load_tables(task, [*cel, *(rule.source for rule in grounding.rules)])
         output, grounded = grounding.apply(output, seen)
         results += grounded
+    if contract.guards:
+        try:
+            output = await task.attend(
+                in_thread(partial(guarded, contract.guards, "output", output, task.run.workshop.env))
+            )
+        except ValueError as error:
+            return None, [CheckResult(check="guard", ok=False, detail=f"output {error}")]
     problems = contract.output.problems(output, "output")
     results.append(CheckResult(check="schema", ok=not problems, detail="; ".join(problems) or None))
     for check in () if problems else contract.checks:

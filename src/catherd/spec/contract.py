@@ -14,7 +14,7 @@ from catherd.spec.limits import Limits
 from catherd.spec.models import DeclaredCache
 from catherd.spec.oversight import Example
 from catherd.spec.schema import Schema
-from catherd.spec.together import Accept, Arbitration, DeclaredAccept, Names
+from catherd.spec.together import Accept, Arbitration, DeclaredAccept, Names, is_version
 from catherd.spec.watch import DeclaredWatch
 
 ANY_OBJECT = Schema({"type": "object"})
@@ -77,7 +77,7 @@ def _as_check(value: Any) -> Any:
 
 
 def _is_version(text: str) -> str:
-    if not all(part.isdigit() for part in text.split(".")):
+    if not is_version(text):
         raise ValueError('a version is numbers with dots between them, such as "1.0"')
     return text
 

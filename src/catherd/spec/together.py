@@ -1,5 +1,6 @@
 """What agents and contracts declare about working with others."""
 
+import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
@@ -58,6 +59,7 @@ class Wait:
     topic: str
     timeout: Duration
     key: Any = None
+    users: Names = ()  # whose events count, besides those of the run's own user
 
 
 def _as_accept(value: Any) -> Any:
@@ -80,6 +82,10 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 def overlap(patterns: Iterable[str], others: Sequence[str]) -> bool:
     return any(matches(each, others) or any(matches(other, [each]) for other in others) for each in patterns)
+
+
+def is_version(text: str) -> bool:
+    return bool(re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})*", text))
 
 
 def is_compatible(offered: str, wanted: str) -> bool:
