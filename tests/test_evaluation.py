@@ -46,6 +46,14 @@ async def test_a_judge_scores_and_a_bad_case_is_refused_before_any_run():
     assert (await team.evaluate("job", [{}], judge="rate")).score == 0.7
 
 
+async def test_an_evaluation_makes_up_no_answer_for_an_agent_that_it_does_not_run():
+    team = Agent("mailer", run=lambda task: Witness().add("sent") or {}).team(Contract("job"))
+    found = await team.evaluate("job", [{}, {"results": {"mailer": {}}}])
+    assert (found.verified, found.failures, Witness().lines) == (0.5, {"not_simulated": 1}, [])
+    with pytest.raises(InputError, match=r"case 1: results: .*'mailr'"):
+        await team.evaluate("job", [{"results": {"mailr": {}}}])
+
+
 def test_the_statistics_agree_with_the_textbook():
     assert interval([(1, 1)] * 81 + [(0, 1)] * 182) == pytest.approx((0.2553, 0.3662), abs=1e-3)  # Wilson
     assert fewer([(1, 4, 3, 4)]) == pytest.approx(17 / 70)  # Fisher, one-sided
@@ -130,6 +138,18 @@ FIELDS = "{type: object, required: [a], properties: {a: {type: integer}, b: {enu
         ("input", "integer", "integer, maximum: 9", "maximum 9"),
         ("input", ", b: {enum: [x, y]}", "", "input.b is not allowed"),
         ("input", "integer}", "[number, string]}, c: {}", None),
+        ("input", "enum: [x, y]", "type: integer", "input.b can be string"),
+        ("input", "enum: [x, y]", "type: string", None),
+        ("input", "type: integer", "allOf: [{$ref: '#/properties/a/$defs/n'}], $defs: {n: {type: number}}", None),
+        ("input", "type: integer", "$ref: '#/properties/a/allOf/0', allOf: [{type: integer}], minimum: 1", "minimum 1"),
+        ("input", "required: [a]", "required: [a, b], anyOf: [{required: [a]}]", "input.b can be missing"),
+        ("input", "required: [a]", "required: [a], dependentRequired: {a: [b]}", "dependentRequired"),
+        (
+            "output",
+            "type: integer",
+            "allOf: [{$ref: '#/properties/a/$defs/n'}], $defs: {n: {type: string}}",
+            "a can be string",
+        ),
         ("output", "required: [a]", "required: []", "output.a can be missing"),
         ("output", "integer", "number", "output.a can be number"),
         ("output", "[x, y]", "[x, y, z]", "output.b can be other than"),
@@ -145,7 +165,8 @@ def test_a_breaking_change_needs_a_new_major_version(write, side, old, new, brea
 
     before = load(FIELDS, "1.0")
     load(FIELDS.replace(old, new))
-    assert [breaks in fault.message for fault in Team.check(against=before)] == [True] * bool(breaks)
+    said = [fault.message for fault in Team.check(against=before)]
+    assert [bool(breaks) and breaks in each for each in said] == [True] * bool(breaks), said
     load(FIELDS.replace(old, new), "2.0")
     assert Team.check(against=before) == []
 
@@ -191,6 +212,15 @@ async def test_an_erased_session_leaves_no_trace_in_the_file():
         assert await team.erase("s") == 2
         stored = b"".join(path.read_bytes() for path in Path(".catherd").iterdir())
     assert (b"forget-me" in stored, b"keep-me" in stored) == (False, True)
+
+
+async def test_a_session_is_erased_from_corrections_that_outlived_their_runs():
+    async with asking() as team:
+        result = await team.run("job", {"text": "forget-me"}, session="s")
+        await team.override(result.run_id, {"better": True}, reason="Wrong.")
+        assert (await team.prune(0), len(await team.corrections())) == (1, 1)
+        await team.erase("s")
+        assert await team.corrections() == []
 
 
 async def test_a_backup_of_a_store_in_use_is_whole():

@@ -10,7 +10,7 @@ import pytest
 from serving import DESK
 from support import Witness, cli, cli_json, completion, solo
 
-from catherd import Agent, Contract, ModelError, Step, Team, UsageError, Workflow, tool
+from catherd import Agent, Contract, ModelError, Step, Team, ToolContext, UsageError, Workflow, tool
 from catherd.testing import ScriptedModel, answer, assert_replays, call
 
 
@@ -103,6 +103,7 @@ async def test_a_fork_is_live_from_its_step_and_simulates_effects(step, calls, l
     team = desk(checks=["results.pay == 'receipt'"])
     fork = await team.fork(result.run_id, step)
     assert (fork.basis, len(team.model.requests), team.witness.lines) == ("verified", calls, lines)
+    assert (fork.simulated, result.simulated) == (True, False)
     assert (await team.replay(fork.run_id)).divergence is None
 
 
@@ -113,6 +114,48 @@ async def test_a_fork_with_real_effects_repeats_none_that_stands(checks, lines):
     assert ((await desk().fork(result.run_id, "pay@3", effects=True)).basis, Witness().lines) == ("verified", lines)
     with pytest.raises(UsageError, match="has been revised"):
         await desk().fork(result.run_id, "pay", effects=True)
+
+
+async def test_a_fork_knows_a_python_agents_work_by_its_input_and_not_by_its_place():
+    def team(step, names):
+        payer = Agent("payer", run=lambda task: Witness().add(task.input["to"]) or task.input, handles=["pay"])
+        steps = {"first": Step("pay", input={"to": "x"}), step: Step("pay", for_each=f"{names}.map(n, {{'to': n}})")}
+        flow = Workflow("flow", steps=steps, output=f"${{{{ steps.{step}.output.map(o, o.to) }}}}")
+        return Team([payer], [Contract("pay")], [flow])
+
+    result = await team("each", ["a", "b"]).run("flow")
+    Witness().take()
+    fork = await team("renamed", ["b", "c", "b"]).fork(result.run_id, "first", effects=True)
+    assert (fork.output, sorted(Witness().lines)) == (["b", "c", "b"], ["b", "c"])
+
+
+async def test_a_fork_repeats_an_idempotent_effect_under_its_first_key_and_does_not_undo_it():
+    @tool(effect="idempotent", undo=lambda args, result: Witness().add("undone"))
+    def put(context: ToolContext) -> None:
+        Witness().add(context.idempotency_key)
+
+    result = await solo(call("put"), answer(), tools=[put]).run("job")
+    await solo(call("put"), answer(), tools=[put], checks=["false"]).fork(result.run_id, "job", effects=True)
+    first, second = Witness().lines
+    assert first == second
+
+
+def test_a_replay_sees_a_change_in_a_helper_of_a_python_agent(write):
+    team = "agents: {a: {run: 'tools:a', effect: read, handles: [job]}}\ncontracts: {job: {}}\n"
+    code = "from rates import rate\ndef a(task):\n    return {'rate': rate()}\n"
+    write({"team.yaml": team, "tools.py": code, "rates.py": "def rate():\n    return 1\n"})
+    run_id = cli_json("run", "job")["run_id"]
+    assert cli("replay", run_id).returncode == 0
+    write({"rates.py": "def rate():\n    return 2\n"})
+    assert "`output` differs" in cli("replay", run_id).stdout
+
+
+async def test_an_export_hides_a_secret_in_any_part_of_the_team_and_keeps_its_schemas():
+    key, shape = "sk-" + "a1" * 12, {"type": "object", "properties": {"password": {"type": "string"}}}
+    team = solo(answer(), checks=[f"'{key}' != ''"], input=shape)
+    exported = await team.export((await team.run("job")).run_id)
+    assert key.encode() not in exported
+    assert json.loads(exported)["definition"]["contracts"]["job"]["input"]["properties"] == shape["properties"]
 
 
 async def test_a_fork_that_fails_undoes_nothing_of_the_run_that_it_came_from():

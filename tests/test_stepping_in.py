@@ -11,7 +11,7 @@ from aiohttp import web
 from serving import DESK
 from support import Witness, cli, cli_json, completion, solo
 
-from catherd import Agent, Contract, InputError, Team, UsageError
+from catherd import Agent, Contract, InputError, Step, Team, UsageError, Workflow, tool
 from catherd.testing import answer, call
 
 NUMBER = {"type": "object", "required": ["n"], "properties": {"n": {"type": "integer"}}}
@@ -125,11 +125,46 @@ async def test_an_edited_step_neither_loses_nor_silently_repeats_an_effect(desk,
         await desk.revise(run_id, "price", {"amount": 20}, reason="Less still.", effects=effects)
 
 
+def following(step, body, tools=(), **contract):
+    """`first`, and then a step whose input does not depend on it."""
+    agents = [
+        Agent("opener", run=lambda task: {}, effect="read", handles=["first"]),
+        Agent("closer", run=lambda task: Witness().add("reversed") or {}, handles=["reverse"]),
+        Agent("doer", run=body, handles=["act"], tools=tools),
+    ]
+    flow = Workflow("flow", steps={"first": Step("first"), "act": Step("act", needs=["first"], **step)})
+    return Team(agents, [Contract("first"), Contract("reverse"), Contract("act", **contract)], [flow])
+
+
+@pytest.mark.parametrize(
+    ("step", "lines"), [({}, []), ({"undo": {"contract": "reverse"}}, ["reversed", "sent", "acted"])]
+)
+async def test_a_redo_repeats_a_python_agent_with_the_same_input_only_once_it_has_been_undone(step, lines):
+    send = tool(lambda: Witness().add("sent"), name="send")
+    team = following(step, lambda task: task.call("send") or Witness().add("acted") or {}, [send], must_call=["send"])
+    run_id = (await team.run("flow")).run_id
+    Witness().take()
+    result = await team.revise(run_id, "first", {"new": 1}, reason="Other.", effects="redo")
+    assert (result.status, Witness().lines) == ("succeeded", lines)
+
+
+async def test_a_redo_asks_about_a_python_agent_of_whose_work_it_undid_a_part():
+    pay = tool(lambda: Witness().add("paid"), name="pay", undo=lambda args, result: Witness().add("undone"))
+    team = following({}, lambda task: task.call("pay") or Witness().add("acted") or {}, [pay])
+    run_id = (await team.run("flow")).run_id
+    Witness().take()
+    result = await team.revise(run_id, "first", {"new": 1}, reason="Other.", effects="redo")
+    assert (result.status, Witness().take()) == ("waiting", ["undone"])
+    result = await team.settle(result.reviews[0].id, happened=False)
+    assert (result.status, Witness().lines) == ("succeeded", ["paid", "acted"])
+
+
 def test_an_override_keeps_to_the_schema_and_is_marked_as_a_persons(desk):
     run_id = cli_json("run", "refund_desk", "--input", json.dumps(ORDER))["run_id"]
     assert "output.message" in cli("override", run_id, "--output", '{"message": 1}', "--reason", "Tone.").stderr
     cli("override", run_id, "--output", '{"message": "Sorry."}', "--reason", "Tone.")
     shown = cli_json("show", run_id)
+    assert "refund" in [effect.get("tool") for effect in shown["effects"]]
     assert (shown["basis"], shown["output"], Witness().lines) == ("person", {"message": "Sorry."}, ["paid A1 40"])
 
 

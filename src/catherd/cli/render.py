@@ -53,6 +53,7 @@ def result(found: "Result") -> str:
             f"{'Still stands' if effect['state'] == 'done' else 'May still stand'}: {what}, in {effect['task']}"
         )
     lines += map(review, found.reviews)
+    lines += ["Its effects were simulated."] * found.simulated
     lines.append(f"Run {found.run_id} {found.status}{f' ({found.basis})' if found.basis else ''}: {usage(found.usage)}")
     return "\n".join(lines)
 

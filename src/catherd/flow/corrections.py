@@ -62,8 +62,9 @@ def record(post: Post, task: str, way: Way, was: Any, made: Decision) -> None:
             was=was,
             output=made.value,
         )
-        sql = "INSERT INTO corrections (run, contract, body) VALUES (?, ?, ?)"
-        post.tx.execute(sql, post.run, message.contract, encode(correction))
+        [whose] = post.tx.execute("SELECT owner, session FROM runs WHERE id = ?", post.run)
+        sql = "INSERT INTO corrections (run, owner, session, contract, body) VALUES (?, ?, ?, ?, ?)"
+        post.tx.execute(sql, post.run, *whose, message.contract, encode(correction))
 
 
 def note_decision(post: Post, review: Review, made: Decision) -> None:
@@ -73,7 +74,7 @@ def note_decision(post: Post, review: Review, made: Decision) -> None:
 
 def listed(tx: Transaction, contract: str | None, run_id: str | None, user: str | None, limit: int) -> list[Correction]:
     """The newest ones, oldest first."""
-    asked = {"contract = ?": contract, "run = ?": run_id, "(SELECT owner FROM runs WHERE runs.id = run) = ?": user}
+    asked = {"contract = ?": contract, "run = ?": run_id, "owner = ?": user}
     tests = {test: value for test, value in asked.items() if value}
     sql = f"SELECT body FROM corrections WHERE {' AND '.join(tests) or '1 = 1'} ORDER BY id DESC LIMIT ?"  # noqa: S608
     return [msgspec.json.decode(body, type=Correction) for (body,) in tx.execute(sql, *tests.values(), limit)][::-1]

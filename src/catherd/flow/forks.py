@@ -5,7 +5,6 @@ import msgspec
 from catherd.bus import journal
 from catherd.bus.post import Post
 from catherd.flow import revision, runs
-from catherd.harness import ledger
 from catherd.harness.messages import Rerun, RunMessage
 from catherd.spec.definition import Definition
 from catherd.spec.errors import NotFoundError, UsageError, unknown
@@ -24,8 +23,7 @@ def fork(post: Post, definition: Definition, request: RunMessage, step: str, eff
     new = Post(post.bus, post.tx, runs.new_id())
     if effects:  # it takes the run's ledger over, so none that stands happens again
         revision.ended(post, request)
-        for entry in ledger.entries(post.tx, post.run):
-            revision.inherit(new, definition, entry, is_redone=False)
+        revision.inherit(new, definition, post.run)
         note = {"step": rerun.task, "by": runs.login(), "reason": "a fork", "effects": "keep", "as": new.run}
         post.append("", "revised", "revised", note)
     return runs.create(new, definition, msgspec.structs.replace(request, rerun=rerun), None)

@@ -3,7 +3,7 @@
 A revision is a new run. It inherits the ledger, and each task that need not run again finds its report waiting.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -14,7 +14,7 @@ from catherd.bus.post import Post
 from catherd.flow import corrections, runs, saga
 from catherd.flow.children import UNDO
 from catherd.harness import ledger
-from catherd.harness.ledger import Entry
+from catherd.harness.ledger import Entry, Origin
 from catherd.harness.messages import Decision, Report, RunMessage, TaskMessage, Usage
 from catherd.spec.contract import Contract
 from catherd.spec.definition import Definition
@@ -38,6 +38,7 @@ def override(post: Post, definition: Definition, request: RunMessage, made: Deci
     post.append("", f"override:{digest(post.tx.now, made)}", "override", msgspec.structs.asdict(made) | {"was": was})
     result.report = _given(result.report.agent if result.report else "", made)
     result.status, result.output, result.basis, result.error = "succeeded", made.value, "person", None
+    result.effects = saga.standing(ledger.entries(post.tx, post.run))
     post.tx.execute("UPDATE runs SET status = 'succeeded', result = ? WHERE id = ?", encode(result), post.run)
     return result
 
@@ -77,9 +78,7 @@ def revise(
         revision.append(name, "given", "given", msgspec.structs.replace(report, usage=Usage(), seconds=0.0))
         parent, _, child = name.rpartition("/")
         revision.append(parent, f"compensation:{child}", "compensation", None)  # the ledger that it inherits has it
-    redone = {entry.key for entry, _ in standing}
-    for entry, _ in entries:
-        inherit(revision, definition, entry, entry.key in redone)
+    inherit(revision, definition, post.run, {entry.key for entry, _ in standing})
     note = {"step": step, "by": made.by, "reason": made.reason, "effects": effects}
     revision.append("", "revision", "revision", note | {"of": post.run})
     post.append("", "revised", "revised", note | {"as": revision.run})
@@ -127,7 +126,7 @@ def _given(agent: str, made: Decision) -> Report:
 def _causes(entry: Entry, tasks: dict[str, TaskMessage]) -> set[str]:
     """The tasks that had an effect, those above them, and those whose events started any of these."""
     # An effect that two tasks count on belongs to their parent, and `step` still names the one that had it.
-    found = {name for task in (entry.task, entry.step.partition("#")[0]) for name in (task, *_above(task))}
+    found = {name for task in (entry.task, _doer(entry)) for name in (task, *_above(task))}
     senders = {hop.task for name in found & tasks.keys() for hop in tasks[name].ancestry}
     return found.union(senders, *map(_above, senders))
 
@@ -183,14 +182,29 @@ def _kept(standing: list[tuple[Entry, set[str]]], effects: Effects | None, spoil
     return acted
 
 
-def inherit(revision: Post, definition: Definition, entry: Entry, is_redone: bool) -> None:
-    if not _stands(entry) and entry.state != "alias":
-        return
-    tool = definition.tools.get(entry.name) if entry.kind == "tool" else None
-    can_undo = entry.kind == "step" or (tool is not None and tool.undo is not None)
-    copy = msgspec.structs.replace(entry, inherited=not (is_redone and can_undo))
-    if entry.state != "alias":
-        copy.step = f"{entry.step.partition('#')[0]}#earlier"  # so that a repeat is told that it was done before
-    if is_redone and entry.kind == "agent":
-        copy.key = digest(entry.key, revision.run)  # it stays on record, and the agent runs again on its new input
-    ledger.save(revision, copy)
+def inherit(new: Post, definition: Definition, old: str, redone: Collection[str] = ()) -> None:
+    """Hand the ledger of run `old` on. Of the effects whose keys are in `redone`, the new run undoes what it can."""
+    entries = [entry for entry in ledger.entries(new.tx, old) if _stands(entry) or entry.state == "alias"]
+    compensated = {entry.task for entry in entries if entry.kind == "step" and entry.key in redone}
+
+    def is_undone(entry: Entry) -> bool:
+        tool = definition.tools.get(entry.name) if entry.kind == "tool" else None
+        is_compensated = not compensated.isdisjoint((entry.task, *_above(entry.task)))
+        return entry.key in redone and (is_compensated or bool(tool and tool.undo))
+
+    partly_undone = {_doer(entry) for entry in entries if is_undone(entry)}
+    for entry in entries:
+        origin = entry.origin or Origin(run=old, key=entry.key, task=_doer(entry))
+        copy = msgspec.structs.replace(entry, inherited=not is_undone(entry), origin=origin)
+        if entry.state != "alias":
+            copy.step = f"{_doer(entry)}#earlier"  # so that a repeat is told that it was done before
+        if entry.kind == "agent":
+            copy.key = ledger.spare_key(entry.key, digest(entry.key, new.run))
+            if copy.inherited and _doer(entry) in partly_undone:
+                # Its result no longer holds, and to run it again would repeat what it did by itself.
+                copy.state, copy.error = "started", "calls that have since been undone (say no to run it again)"
+        ledger.save(new, copy)
+
+
+def _doer(entry: Entry) -> str:
+    return entry.step.partition("#")[0]

@@ -53,6 +53,7 @@ class Result(msgspec.Struct, kw_only=True):
     usage: Usage = msgspec.field(default_factory=Usage)
     effects: list[dict[str, Any]] = []  # those that still stand, where the result is not a verified one
     report: Report | None = None
+    simulated: bool = False  # its effects did not really happen
 
 
 class Summary(msgspec.Struct):
@@ -134,7 +135,7 @@ async def handle_run(run: Run, mailbox: Mailbox) -> None:
     task = Task(run, mailbox, message)
     limit(task, mailbox.records["run"].at, run.definition.limits.run)
     task.move("working")
-    deliveries, result = Deliveries(task), Result(run_id=run.id, status="succeeded")
+    deliveries, result = Deliveries(task), Result(run_id=run.id, status="succeeded", simulated=_is_simulated(request))
     if "revision" in mailbox.records and not deliveries.children.was_sent(request.name):
         await saga.undo(task)  # the effects that a reviewer chose to redo
         task.undoing = False
@@ -161,7 +162,8 @@ async def handle_run(run: Run, mailbox: Mailbox) -> None:
     def finish(post: Post) -> None:
         tx = post.tx
         result.usage = usage(tx, run.id)
-        result.effects = saga.standing(ledger.entries(tx, run.id)) if result.basis != "verified" else []
+        if result.basis != "verified" and not result.simulated:
+            result.effects = saga.standing(ledger.entries(tx, run.id))
         tx.execute(
             "UPDATE runs SET status = ?, finished = ?, result = ? WHERE id = ?",
             result.status,
@@ -218,7 +220,14 @@ def result(tx: Transaction, run_id: str, *, brief: bool = False) -> Result:
         return msgspec.json.decode(stored, type=Result)
     if brief and status == "running":
         return Result(run_id=run_id, status=status)
-    return Result(run_id=run_id, status=status, reviews=open_reviews(tx, run_id), usage=usage(tx, run_id))
+    [(request,)] = tx.execute("SELECT body FROM journal WHERE run = ? AND task = '' AND key = 'run'", run_id)
+    simulated = _is_simulated(msgspec.json.decode(request, type=RunMessage))
+    reviews = open_reviews(tx, run_id)
+    return Result(run_id=run_id, status=status, reviews=reviews, usage=usage(tx, run_id), simulated=simulated)
+
+
+def _is_simulated(request: RunMessage) -> bool:
+    return bool(request.rerun and not request.rerun.effects)
 
 
 def open_reviews(tx: Transaction, run_id: str | None = None) -> list[Review]:

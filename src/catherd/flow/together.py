@@ -14,7 +14,7 @@ from catherd.flow.engine import Engine
 from catherd.flow.registry import Listing
 from catherd.flow.revision import inherit
 from catherd.flow.runs import Result
-from catherd.harness import context, entries, ledger
+from catherd.harness import context, entries
 from catherd.harness.entries import Item, Whose
 from catherd.harness.messages import Message, RunMessage
 from catherd.spec.agent import Agent
@@ -207,8 +207,7 @@ def _take_over(post: Post, definition: Definition, origin: str) -> None:
         raise UsageError(f"run {last} has been removed, so what it did cannot be told; discard the letter")
     if rows[0][0] is None:
         raise UsageError(f"run {last} is still at work on an event of the same run; let it end first")
-    for entry in ledger.entries(tx, last):
-        inherit(post, definition, entry, is_redone=False)
+    inherit(post, definition, last)
     entries.put(tx, RESENDS, origin, post.run)
 
 

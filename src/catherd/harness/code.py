@@ -8,12 +8,15 @@ from collections import Counter
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, NoReturn
 
+from catherd.bus import journal
 from catherd.bus.mailbox import Fenced
 from catherd.harness import effects, taint
 from catherd.harness.gate import Gate
+from catherd.harness.ledger import Origin
 from catherd.harness.loop import declined
 from catherd.harness.messages import DELEGATES, Call, Verdict
 from catherd.harness.remote import ask_remote
+from catherd.harness.stand_in import request_of
 from catherd.harness.task import Escalated
 from catherd.harness.verify import Answer, rejection, verify
 from catherd.spec.agent import delegate_tool
@@ -196,7 +199,7 @@ async def run_code(gate: Gate, attempt: str) -> Verdict:
 
 async def _run_body(gate: Gate, attempt: str, act: Any, cancellable: bool) -> dict[str, Any]:
     task, agent = gate.task, gate.agent
-    key = digest("agent", agent.name, task.id)
+    key = f"{digest(agent.name, request_of(task.message))}:{digest(task.id)}"
     if agent.effect != "read":
         await taint.clear_body(task, agent, gate.contract)
     if task.run.stand_in and (ended := await task.run.stand_in.body(gate, attempt)):
@@ -219,7 +222,20 @@ async def _run_body(gate: Gate, attempt: str, act: Any, cancellable: bool) -> di
         task.guard()
         is_own_word = entry.state == "not_done" and not entry.settled and not agent.url
         raise Failure("not_done" if is_own_word else "agent_error", entry.error or "it did not run")
+    if entry.origin and entry.step != f"{task.id}#{attempt}":
+        await _bring_calls(gate, attempt, entry.origin)
     return {"output": entry.result} if entry.settled else dict(entry.result)
+
+
+async def _bring_calls(gate: Gate, attempt: str, origin: Origin) -> None:
+    """The body ran in an earlier run, and this one's checks must see the calls that it made there."""
+    mailbox = gate.task.mailbox
+    records = await mailbox.commit(lambda post: journal.of_task(post.tx, origin.run, origin.task))
+    for record in (each for each in records if each.kind == "call"):
+        key, call = f"{attempt}.earlier.{record.key}", record.read(Call)
+        if call.agent == gate.agent.name and key not in mailbox.records:
+            call.again = True
+            mailbox.write(key, "call", call)
 
 
 def _recall(gate: Gate, attempt: str) -> None:

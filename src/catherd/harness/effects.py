@@ -131,6 +131,8 @@ def _is_with_another(task: Task, entry: Entry) -> bool:
 def _start(post: Post, task: Task, step: str, effect: Effect) -> tuple[Entry | None, bool]:
     """The effect's entry, and whether this call is to act. No entry means that the task must end."""
     found = _look_up(post, effect.key)
+    if not found and effect.kind == "agent":
+        found = ledger.adopt(post, effect.key, task.id)
     if found and found.key != effect.key and found.state not in ("started", "done", "undoing"):
         found = None  # the edited call no longer stands for this one
     if found and found.state == "done" and (found.step == step or not effect.idempotent):
@@ -154,7 +156,9 @@ def _start(post: Post, task: Task, step: str, effect: Effect) -> tuple[Entry | N
             found.round + (found.state == "undone"),
             found.waiting,
         )
+        entry.origin = found.origin
         if found.state in ("done", "unknown", "started"):
+            entry.inherited = found.inherited
             entry.result, entry.before = found.result, found.before if found.state == "started" else found.task
     if effect.proposed:
         alias, entry.proposed = effect.proposed
@@ -167,7 +171,8 @@ def _start(post: Post, task: Task, step: str, effect: Effect) -> tuple[Entry | N
 
 
 def idempotency_key(task: Task, entry: Entry) -> str:
-    return digest(task.run.id, entry.key, entry.round)
+    run, key = (entry.origin.run, entry.origin.key) if entry.origin else (task.run.id, entry.key)
+    return digest(run, key, entry.round)
 
 
 async def _outcome(task: Task, call: "asyncio.Future[Any]", effect: Effect) -> Any:

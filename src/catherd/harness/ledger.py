@@ -13,6 +13,14 @@ from catherd.store.database import Transaction
 State = Literal["started", "done", "not_done", "unknown", "undoing", "undone", "alias"]
 
 
+class Origin(Value):
+    """Where an inherited effect first happened."""
+
+    run: str
+    key: str
+    task: str
+
+
 class Entry(Value):
     key: str
     kind: Literal["tool", "agent", "step", "undo"]
@@ -28,6 +36,7 @@ class Entry(Value):
     before: str | None = None  # the task that counts on an earlier try of this idempotent effect
     settled: bool = False  # the result came from a person
     inherited: bool = False  # from the run that this one revises, and not this one's to undo
+    origin: Origin | None = None
     tainted: list[str] = []  # of a step, whose compensation takes its output
     worker: str = ""
     at: float = 0.0
@@ -39,6 +48,26 @@ class Entry(Value):
 def find(tx: Transaction, run: str, key: str) -> Entry | None:
     rows = tx.execute("SELECT body FROM ledger WHERE run = ? AND key = ?", run, key)
     return msgspec.json.decode(rows[0][0], type=Entry) if rows else None
+
+
+def spare_key(key: str, mark: str) -> str:
+    """A body's key is `work:task`. One that is inherited waits as `work:~mark` for whichever task has that work."""
+    return f"{key.partition(':')[0]}:~{mark}"
+
+
+def adopt(post: Post, key: str, task: str) -> Entry | None:
+    rows = post.tx.execute(
+        "SELECT body FROM ledger WHERE run = ? AND key > ? AND key < ? AND state <> 'undone'"
+        " ORDER BY task <> ?, position LIMIT 1",
+        *(post.run, spare_key(key, ""), spare_key(key, "~"), task),
+    )
+    if not rows:
+        return None
+    entry = msgspec.json.decode(rows[0][0], type=Entry)
+    post.tx.execute("DELETE FROM ledger WHERE run = ? AND key = ?", post.run, entry.key)
+    entry.key, entry.task = key, task
+    save(post, entry)
+    return entry
 
 
 def entries(tx: Transaction, run: str, task: str = "") -> list[Entry]:

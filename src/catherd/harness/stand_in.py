@@ -84,7 +84,8 @@ class StandIn:
         is_same = "task" in own and request_of(own["task"].read(TaskMessage)) == request_of(task.message)
         if is_same and (ended := await repeat_body(gate, attempt, own)):
             return ended
-        if agent.name not in self.rerun.results and gate.contract.output.problems({}, ""):
+        # An evaluation that made an answer up would count it as the agent's.
+        if agent.name not in self.rerun.results and (not self.rerun.of or gate.contract.output.problems({}, "")):
             raise Failure(
                 "not_simulated",
                 f"the agent '{agent.name}' has effects, and no result is on record for this input;"

@@ -13,7 +13,7 @@ import msgspec
 from catherd.flow import runs
 from catherd.harness.messages import Rerun, Usage
 from catherd.insight.statistics import fewer, interval, quantile
-from catherd.spec.errors import InputError, UsageError, describe
+from catherd.spec.errors import InputError, UsageError, describe, unknown
 from catherd.spec.text import read_text
 from catherd.spec.threads import invoke
 from catherd.spec.values import decode, digest, lenient
@@ -74,6 +74,8 @@ def read_cases(path: Path) -> list[Case]:
         except (ValueError, RecursionError) as error:
             hint = '; a case is {"input": …, "expected": …} on one line'
             raise UsageError(f"{path.name}:{number + getattr(error, 'lineno', 1) - 1}: {error}{hint}") from None
+    if not found:
+        raise UsageError(f"{path.name} has no cases")
     for case in found:
         case.sources = {name: str(path.parent / each) for name, each in case.sources.items()}
     return found
@@ -100,6 +102,8 @@ async def evaluate(
             request = await twin.request(name, case.input, {"model": model, "sources": case.sources})
         except InputError as error:
             raise InputError([f"case {number}: {problem}" for problem in error.problems]) from None
+        for stray in case.results.keys() - (known := {*twin.definition.tools, *twin.definition.agents}):
+            raise InputError([f"case {number}: results: {unknown('tool or agent', stray, known)}"])
         request.rerun = Rerun(effects=effects, results=case.results)
         return request
 
@@ -135,7 +139,7 @@ async def evaluate(
         async with places:
             began, result = time.monotonic(), await run(request)
             made = Trial(
-                digest(case.input, case.results),
+                digest(case.input, case.results, {name: Path(path).name for name, path in case.sources.items()}),
                 result.run_id,
                 _outcome(case, result),
                 time.monotonic() - began,

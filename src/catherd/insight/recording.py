@@ -44,9 +44,11 @@ class Recording(msgspec.Struct):
     def without_secrets(self, env: dict[str, str]) -> "Recording":
         """Schemas stay whole: a field that is called `password` is no secret."""
         guard = Guard(redact=["secrets"])
-        cleaned = {name: guard.apply(decode(encode(getattr(self, name))), env) for name in ("result", "journal")}
-        told = guard.apply({"agents": self.definition["agents"]}, env)
-        return msgspec.convert({"format": self.format, "definition": self.definition | told, **cleaned}, Recording)
+        cleaned = guard.apply(decode(encode(self)), env)
+        for name, contract in self.definition["contracts"].items():
+            cleaned["definition"]["contracts"][name] |= {side: contract[side] for side in ("input", "output")}
+        cleaned["definition"]["code"] = self.definition["code"]  # hashes, under names such as `tool get_token`
+        return msgspec.convert(cleaned, Recording)
 
 
 def of_run(tx: Transaction, run_id: str) -> Recording:

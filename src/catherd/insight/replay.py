@@ -180,7 +180,8 @@ class _Replayer(StandIn):
         """A body that has no effects of its own is run again if its code has changed."""
         task, agent, own = gate.task, gate.agent, self.past[gate.task.id]
         can_run = agent.effect == "read" and not agent.url
-        if can_run and self._stored["code"].get(f"agent {agent.name}") != agent.fingerprint:
+        is_same = self._stored["code"].get(f"agent {agent.name}") == agent.fingerprint
+        if can_run and not (is_same and self._stored["modules"] == self._definition.stored["modules"]):
             return None
         if can_run and f"{attempt}.verdict" not in own and any(r.kind in ("review", "sent") for r in own.values()):
             return None  # the call in which it waited or ended may have no record

@@ -3,10 +3,12 @@
 import importlib
 import inspect
 import sys
+import sysconfig
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any
 
 from catherd.spec.errors import describe, unknown
@@ -15,6 +17,7 @@ from catherd.spec.values import digest
 # What the team that was loaded last added to sys.modules and to sys.path.
 _loaded: set[str] = set()
 _appended: set[str] = set()
+_INSTALLED = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), str(Path(__file__).parent.parent))
 
 
 class CodeError(ValueError):
@@ -58,11 +61,24 @@ def fingerprint(*functions: Callable[..., Any] | None) -> str:
     return digest(*(_source(function) for function in functions if function))
 
 
-def _source(function: Callable[..., Any]) -> str:
+def surroundings(functions: Iterable[Callable[..., Any]]) -> str:
+    """A hash of the functions' modules, and of the user's own modules that those import."""
+    todo, found = [inspect.getmodule(function) for function in functions], {}
+    while todo:
+        module = todo.pop()
+        file = getattr(module, "__file__", None)
+        if module and file and module.__name__ not in found and not file.startswith(_INSTALLED):
+            found[module.__name__] = _source(module)
+            named = (v for v in vars(module).values() if isinstance(v, ModuleType | FunctionType | type))
+            todo += map(inspect.getmodule, named)
+    return digest(found)
+
+
+def _source(code: Callable[..., Any] | ModuleType) -> str:
     try:
-        return inspect.getsource(function)
+        return inspect.getsource(code)
     except (OSError, TypeError):  # typed at a prompt, or not written in Python
-        return reference(function)
+        return code.__name__ if isinstance(code, ModuleType) else reference(code)
 
 
 @contextmanager

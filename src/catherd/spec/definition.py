@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 
 from catherd.spec.access import Access
 from catherd.spec.agent import Agent
+from catherd.spec.code import surroundings
 from catherd.spec.contract import Contract
 from catherd.spec.errors import NotFoundError, UsageError, unknown
 from catherd.spec.grants import denies, grants
@@ -178,7 +179,9 @@ class Definition:
             section: {name: dump(kind, entry) for name, entry in getattr(self, section).items()}
             for section, kind in SECTIONS.items()
         }
-        return declared | {"limits": dump(TeamLimits, self.limits), "profile": self.profile, "code": self.code}
+        modules = surroundings(agent.body for agent in self.agents.values() if agent.body and agent.effect == "read")
+        rest = {"limits": dump(TeamLimits, self.limits), "profile": self.profile, "code": self.code, "modules": modules}
+        return declared | rest
 
     @cached_property
     def id(self) -> str:

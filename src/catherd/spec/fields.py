@@ -22,7 +22,7 @@ def seconds(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if not re.fullmatch(f"(?:{_SPAN})+", value):
-        raise ValueError(f"'{value}' is not a duration; write 500ms, 30s, 15m, 2h, 7d or a number of seconds")
+        raise ValueError(f"'{value}' is not a duration; give it a unit, as in 500ms, 30s, 15m, 2h or 7d")
     return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_SPAN, value))
 
 

@@ -24,10 +24,11 @@ def erase(tx: Transaction, user: str, session: str) -> list[str]:
     whose = "owner = ? AND session = ?"
     for (run,) in tx.execute(f"SELECT id FROM runs WHERE {whose} AND NOT ({_IS_IDLE}) LIMIT 1", user, session):
         raise UsageError(f"run {run} of this session has not ended, or still has a notice to send; cancel it first")
-    tx.execute(f"DELETE FROM entries WHERE {whose}", user, session)
-    if found := tx.execute(f"SELECT id FROM runs WHERE {whose}", user, session):
-        tx.execute("DELETE FROM cache")  # its keys do not say whose an entry is
-    return _remove(tx, found, ("journal", "ledger", "reviews", "corrections", "audit"))
+    for table in ("entries", "corrections"):
+        tx.execute(f"DELETE FROM {table} WHERE {whose}", user, session)
+    tx.execute("DELETE FROM cache")  # its keys do not say whose an entry is
+    found = tx.execute(f"SELECT id FROM runs WHERE {whose}", user, session)
+    return _remove(tx, found, ("journal", "ledger", "reviews", "audit"))
 
 
 def _remove(tx: Transaction, runs: list[tuple[str, ...]], tables: tuple[str, ...]) -> list[str]:

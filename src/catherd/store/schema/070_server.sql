@@ -3,7 +3,10 @@ CREATE INDEX runs_by_owner ON runs (owner, id);
 CREATE INDEX runs_gone_wrong ON runs (id) WHERE status IN ('failed', 'cancelled');
 CREATE INDEX journal_alerts ON journal (id) WHERE kind = 'alert';
 
-CREATE TABLE corrections (id {serial}, run TEXT NOT NULL, contract TEXT NOT NULL, body {json} NOT NULL);
+-- A correction outlives its run, so it says by itself whose it is.
+CREATE TABLE corrections (
+    id {serial}, run TEXT NOT NULL, owner TEXT NOT NULL, session TEXT, contract TEXT NOT NULL, body {json} NOT NULL
+);
 CREATE INDEX corrections_by_run ON corrections (run);
 
 CREATE TABLE api_keys (
