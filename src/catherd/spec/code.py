@@ -87,7 +87,9 @@ def importing_from(folder: Path) -> Iterator[None]:
     own = {path.stem for path in folder.iterdir() if path.suffix == ".py" or path.is_dir()}
     for name, module in list(sys.modules.items()):
         top = name.partition(".")[0]
-        if name in _loaded or (top == "tools" and top in own and not _is_from(module, folder)):
+        # A module that an earlier team imported while it ran is not in `_loaded`.
+        is_anothers = top in own and (top == "tools" or any(_is_from(module, Path(old)) for old in _appended))
+        if name in _loaded or (is_anothers and not _is_from(module, folder)):
             del sys.modules[name]
     _loaded.clear()
     before, caching = set(sys.modules), sys.dont_write_bytecode
