@@ -282,3 +282,10 @@ async def test_a_rival_cannot_win_on_a_preloaded_source_that_is_not_allowed(writ
     rules = {"agents": ["rumours", "prices"], "sources": ["prices"], "freshness": "output.date"}
     team = Team(rivals, [Contract("price", objective="Price.", arbitration=rules)], sources={each.name: f"{each.name}.txt" for each in rivals})  # fmt: skip
     assert (await team.run("price")).output["by"] == "prices"
+
+
+@pytest.mark.parametrize(("total", "status"), [(7, "succeeded"), (8, "failed")])
+async def test_a_coordinators_answer_can_be_held_to_its_workers_whole_output(total, status):
+    boss = ScriptedModel(call("delegate_read", input={}), answer(total=total))
+    plan = {"checks": ["output.total == results.delegate_read.output.total"]}
+    assert (await office(boss, ScriptedModel(answer(total=7)), plan=plan).run("plan")).status == status

@@ -75,15 +75,21 @@ async def test_arguments_are_grounded_too(args, told):
     assert heard(team).startswith(told)
 
 
-async def test_a_model_that_can_be_constrained_is_offered_only_sensible_moves():
+def constrained(*script):
+    """The moves that a model is offered at each turn, and the settings of a team with that model."""
+
     class Constrained(ScriptedModel):
         async def complete(self, request):
             offered.append(request.moves())
             return await super().complete(request)
 
     offered = []
-    model = Constrained(call("find", word="x"), call("fetch", item="a"), answer(facts=[]))
-    await grounded(must_call=["find"], team={"models": {"default": model}}).run("job", {"owner": "me"})
+    return offered, {"models": {"default": Constrained(*script)}}
+
+
+async def test_a_model_that_can_be_constrained_is_offered_only_sensible_moves():
+    offered, team = constrained(call("find", word="x"), call("fetch", item="a"), answer(facts=[]))
+    await grounded(must_call=["find"], team=team).run("job", {"owner": "me"})
     assert list(offered[0]) == ["find"]
     assert [moves["fetch"]["properties"]["item"]["enum"] for moves in offered[1:]] == [["a", "b"], ["b"]]
     fact = offered[1]["final_answer"]["properties"]["facts"]["items"]["properties"]
@@ -92,13 +98,29 @@ async def test_a_model_that_can_be_constrained_is_offered_only_sensible_moves():
 
 
 async def test_with_no_evidence_a_field_can_only_be_null_and_a_spent_quota_is_not_offered():
-    class Constrained(ScriptedModel):
-        async def complete(self, request):
-            offered.append(request.moves())
-            return await super().complete(request)
-
-    offered, rules = [], {"output.quote": {"quote": "[]"}}
-    team = {"models": {"default": Constrained(call("find", word="x"), answer(id="a"))}}
+    offered, team = constrained(call("find", word="x"), answer(id="a"))
+    rules = {"output.quote": {"quote": "[]"}}
     await solo(tools=[find], output=Fact, grounding=rules, limits={"calls": {"find": 1}}, team=team).run("job")
     assert ["find" in moves for moves in offered] == [True, False]
     assert offered[1]["final_answer"]["properties"]["quote"]["enum"] == [None]
+
+
+@pytest.mark.parametrize(("effect", "may_decline"), [("read", [False, True]), ("once", [True, True])])
+async def test_a_model_must_look_before_it_declines_but_is_never_forced_into_an_effect(effect, may_decline):
+    @tool(effect=effect)
+    def act(item: str) -> str:
+        return item
+
+    offered, team = constrained(call("act", item="a"), answer())
+    await solo(tools=[act], must_call=["act"], team=team).run("job")
+    assert ["decline" in moves for moves in offered] == may_decline
+
+
+async def test_a_tool_that_keeps_failing_is_taken_away():
+    @tool(effect="read")
+    def broken(item: str) -> str:
+        raise ValueError("no such item")
+
+    offered, team = constrained(call("broken", item="a"), call("broken", item="a"), call("find", word="x"), answer())
+    await solo(tools=[broken, find], team=team).run("job")
+    assert ["broken" in moves for moves in offered[:3]] == [True, True, False]

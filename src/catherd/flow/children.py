@@ -7,7 +7,7 @@ from catherd.bus.journal import Record
 from catherd.bus.post import Post
 from catherd.flow.registry import route
 from catherd.harness.budget import charge
-from catherd.harness.messages import Error, Report, Stop, TaskMessage
+from catherd.harness.messages import REPORT, Error, Report, Stop, TaskMessage
 from catherd.harness.task import Task
 from catherd.spec.contract import Contract
 from catherd.spec.errors import InputError
@@ -15,7 +15,7 @@ from catherd.spec.guards import guarded
 from catherd.spec.limits import SIZE
 from catherd.spec.values import plain
 
-REPORT, SENT, UNDO = "report:", "sent:", "undo:"
+SENT, UNDO = "sent:", "undo:"
 
 
 def valid_input(contract: Contract, value: Any, env: Mapping[str, str]) -> Any:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from catherd.flow.children import REPORT, Children
+from catherd.flow.children import Children
 from catherd.harness.envelope import ancestry, hops, shown
 from catherd.harness.gate import Gate, Refused
-from catherd.harness.messages import DELEGATES, Hop, Report
+from catherd.harness.messages import DELEGATES, REPORT, Hop, Report
 from catherd.harness.own import OwnTool, own_tool
 from catherd.harness.task import Stopped
 from catherd.spec.agent import Agent, delegate_tool

@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from catherd.flow.children import REPORT, Children, stop
+from catherd.flow.children import Children, stop
 from catherd.harness.listening import Item
-from catherd.harness.messages import Report, Stop
+from catherd.harness.messages import REPORT, Report, Stop
 from catherd.harness.task import Task
 from catherd.spec.errors import InputError
 from catherd.spec.expression import ExpressionError, fill

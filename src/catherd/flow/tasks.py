@@ -9,7 +9,7 @@ from catherd.bus.post import Post
 from catherd.flow import saga
 from catherd.flow.acceptance import accept
 from catherd.flow.arbitration import arbitrate
-from catherd.flow.children import REPORT, Children
+from catherd.flow.children import Children
 from catherd.flow.events import announce, wait_for_event
 from catherd.flow.powers import own_tools
 from catherd.flow.registry import note_health
@@ -20,7 +20,19 @@ from catherd.harness.attempts import UNWELL, attempts
 from catherd.harness.briefing import is_chat, keep_chat
 from catherd.harness.budget import charge_unanswered
 from catherd.harness.memory import keep
-from catherd.harness.messages import Account, Basis, Error, Evidence, Report, Stop, TaskMessage, Value, Verdict, weakest
+from catherd.harness.messages import (
+    REPORT,
+    Account,
+    Basis,
+    Error,
+    Evidence,
+    Report,
+    Stop,
+    TaskMessage,
+    Value,
+    Verdict,
+    weakest,
+)
 from catherd.harness.reviews import decision, raise_review, void_reviews
 from catherd.harness.task import Escalated, Passed, Run, Stopped, Task
 from catherd.harness.verify import Answer, rejection, verify

@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from catherd.harness.messages import Call
+from msgspec.structs import replace
+
+from catherd.harness.messages import REPORT, Call, Report
 from catherd.harness.task import Task
 from catherd.spec.expression import Expression
 from catherd.spec.threads import in_thread
@@ -17,13 +19,21 @@ def evidence(task: Task) -> dict[str, Any]:
         if not call.refused and not (
             call.again and any(c.ok and (c.tool, c.args) == (call.tool, call.args) for c in calls)
         ):
-            calls.append(call)
+            calls.append(_with_output(task, call))
     return {
         "input": task.message.input,
         "sources": task.run.sources,
         "calls": [{"tool": c.tool, "args": c.args, "ok": c.ok, "result": c.result, "error": c.error} for c in calls],
         "results": {call.tool: call.result for call in calls if call.ok},
     }
+
+
+def _with_output(task: Task, call: Call) -> Call:
+    """A coordinator is shown a summary, but its answer can be held to the whole of what it was given."""
+    if not call.ok or not call.tool.startswith("delegate_") or call.tool in task.run.definition.tools:
+        return call
+    report = task.mailbox.get(REPORT + call.result["task"], Report)
+    return replace(call, result=call.result | {"output": report.output}) if report else call
 
 
 def _earlier_effects(task: Task) -> list[Call]:

@@ -16,7 +16,7 @@ from catherd.spec.expression import ExpressionError, expression
 from catherd.spec.schema import Json
 from catherd.spec.tool import Tool
 
-TRIES = 2
+TRIES = 3
 
 
 def moves(gate: Gate, talk: Conversation, rejected: Verdict | None, is_stuck: bool, was_cut: bool) -> dict[str, Json]:
@@ -29,17 +29,19 @@ def moves(gate: Gate, talk: Conversation, rejected: Verdict | None, is_stuck: bo
         )
         if schema and (schema := _fresh(gate, tool, _with_choices(gate, tool, schema), is_stuck)):
             found[name] = schema
-    owed = {
-        name: schema for name, schema in found.items() if name in contract.must_call and name not in seen["results"]
-    }
+    if "read_report" in found and not any(name.startswith("delegate_") for name in seen["results"]):
+        del found["read_report"]
+    reads = {name for name in found if gate.tools[name].effect == "read"}
     grounding = gate.grounding("output")
     answer = grounding.narrowed(grounding.asked(contract.output.json), seen)
     if answer and all(name in seen["results"] for name in contract.must_call):
         found[ANSWER] = as_arguments(_keeping(_passing(gate, answer, seen), rejected), contract.output)
     if was_cut:
         found[READ_ON] = offers[READ_ON]
-    # A small model gives up before it has tried, unless it is made to try first.
-    return found if owed and len(gate.task.calls) < TRIES else found | {DECLINE: offers[DECLINE]}
+    # A small model gives up before it has looked. It is made to look first, but never to have an effect.
+    owed = reads.intersection(contract.must_call) - seen["results"].keys()
+    untried = reads - {call["tool"] for call in seen["calls"]} if ANSWER not in found or not seen["calls"] else ()
+    return found if (owed or untried) and len(gate.task.calls) < TRIES else found | {DECLINE: offers[DECLINE]}
 
 
 def _with_choices(gate: Gate, tool: Tool, schema: Json) -> Json:
@@ -60,8 +62,9 @@ def _fresh(gate: Gate, tool: Tool, schema: Json, is_stuck: bool) -> Json | None:
             made.append(call.args)
         elif call.ok and tool.effect == "read" and call.tool in gate.tools and gate.tools[call.tool].effect != "read":
             made.clear()
-    last = next(reversed(gate.task.calls.values()), None)
-    if is_stuck and last and last.tool == tool.name:
+    calls = list(gate.task.calls.values())
+    own = [call for call in calls if call.tool == tool.name]
+    if is_stuck and own and (own[-1] is calls[-1] or not own[-1].ok):
         return None
     if tool.repeat or not made:
         return schema

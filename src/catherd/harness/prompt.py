@@ -88,6 +88,8 @@ def _texts(gate: Gate, told: Briefing) -> dict[str, str]:
     system += [f"When you are done, call {ANSWER}.", *told.known]
     task = [as_text(fill(contract.objective, {"input": given})).strip()]
     task.append(f"Input: {as_text(given)}" if given not in ({}, None) and not is_chat(gate.task) else "")
+    if any(rule.quote for rule in contract.grounding.values()):
+        task.reverse()  # a question about a text is answered better if it comes after the text
     task.append(f"First call: {', '.join(contract.must_call)}." if contract.must_call else "")
     texts = {"system": system, "task": task}
     return {name: "\n".join(filter(None, lines)) for name, lines in texts.items()} | {"tools": ", ".join(gate.tools)}

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -28,6 +29,7 @@ from catherd.spec.values import decode, encode
 # llama.cpp takes a grammar, and the model writes name({…}). Ollama takes only a schema, so there it is {"name": {…}}.
 _HEAD = re.compile(r'\s*(?:([\w-]+)\(|\{\s*"([\w-]+)"\s*:\s*)(?=\{)')
 MAX_HEAD = 200
+_DECLINE = 'decline({"reason": string}): If it cannot be done.'
 
 
 class Guided:
@@ -52,8 +54,8 @@ class Guided:
         if not talk.tools:
             return await self._wire.complete(request)
         plain: Conversation = talk.once((self, "plain"), lambda: Conversation(_system(talk), ()))
-        plain.turns = talk.rendered(self, _plain)
         moves = request.moves() or {offer.name: offer.parameters for offer in talk.tools}
+        plain.turns = talk.rendered(self, partial(_plain, nudge=_nudge(talk, moves)))
         held = {"format": _schema(moves)} if isinstance(self._wire, Ollama) else {"grammar": grammar(moves)}
         listen = request.listen and _arguments_of(request.listen)
         reply = await self._wire.complete(replace(request, conversation=plain, listen=listen), held)
@@ -100,7 +102,7 @@ def _arguments_of(listen: Listener) -> Listener:
 def _system(talk: Conversation) -> str:
     """Many small models' templates drop `tools`, so they are described in the prompt, and briefly."""
     lines = [
-        f"{o.name}({_sketch(o.parameters, o.parameters)}): {o.description}"
+        _DECLINE if o.name == "decline" else f"{o.name}({_sketch(o.parameters, o.parameters)}): {o.description}"
         for o in talk.tools
         if o.name != "read_result"
     ]
@@ -132,11 +134,20 @@ def _note(node: Any) -> str:
     return f" ({node['description']})" if isinstance(node, dict) and "description" in node else ""
 
 
-def _plain(turn: Turn) -> Turn:
+def _nudge(talk: Conversation, moves: dict[str, Json]) -> str:
+    """Without this, a small model makes the same call again, or declines because it cannot answer yet."""
+    if "final_answer" in moves:
+        return "If that is enough, call final_answer."
+    made = [turn.name for turn in talk.turns if isinstance(turn, ToolResult)]
+    others = [name for name in moves if name not in (*made[-1:], "decline", "read_report", "read_result")]
+    names = " or ".join([name for name in others if name not in made] or others)
+    return f"Go on with {names}{', if it can be done' * ('decline' in moves)}." if names else ""
+
+
+def _plain(turn: Turn, nudge: str) -> Turn:
     if isinstance(turn, Prompt | ToolResult):
         text = turn.text if isinstance(turn, Prompt) else f"Result of {turn.name}: {turn.text}"
-        # Without this, a small model makes the same call again, or gives its answer as a reason to decline.
-        text += "\nIf that is enough, call final_answer." if isinstance(turn, ToolResult) and turn.ok else ""
+        text += f"\n{nudge}" if nudge and isinstance(turn, ToolResult) and turn.ok else ""
         # The server reads control tokens out of plain text, which would let a document speak as the system.
         return Prompt(text.replace("<|", "<\u200b|"), turn.files if isinstance(turn, Prompt) else ())
     calls = "".join(
