@@ -6,6 +6,7 @@ import pty
 import signal
 import sqlite3
 import subprocess
+import sys
 import threading
 import time
 
@@ -218,3 +219,22 @@ def test_on_a_terminal_a_run_shows_its_tree_and_asks_in_place(server):
         assert run.wait() == 0
     assert "✓ job (clerk)" in screen.decode()
     assert Witness().lines == ["pay 120.0"]
+
+
+def test_a_run_connects_to_nothing_but_its_model(write, server):
+    watched = """
+        import sys
+        sys.addaudithook(lambda event, args: event == "socket.connect" and print(args[1], file=open("witness.txt", "a")))
+        sys.addaudithook(lambda event, args: event == "socket.getaddrinfo" and print(args[:2], file=open("witness.txt", "a")))
+        from catherd.cli import run
+        run()
+    """
+    write(
+        {
+            "team.yaml": HOSTED + "agents: {a: {handles: [job]}}\ncontracts: {job: {objective: Work.}}",
+            "watched.py": watched,
+        }
+    )
+    server.script = [completion(final_answer={})]
+    subprocess.run([sys.executable, "watched.py", "run", "job"], check=True, capture_output=True)
+    assert set(Witness().lines) == {str(server.server_address)}

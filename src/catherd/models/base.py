@@ -10,8 +10,9 @@ from catherd.spec.errors import Failure
 from catherd.spec.schema import Json
 from catherd.spec.values import encode
 
-BYTES_PER_TOKEN = 3  # on the safe side for JSON and for most languages
+BYTES_PER_TOKEN = 3  # on the safe side for prose, code and JSON
 TURN_TOKENS = 12
+_DIGITS, _ABOVE_ASCII = b"0123456789", bytes(range(128, 256))
 
 
 class ModelError(Failure):
@@ -149,4 +150,7 @@ class Model(Protocol):
 
 
 def estimate(value: Any) -> int:
-    return len(encode(value)) // BYTES_PER_TOKEN + TURN_TOKENS
+    """Many tokenizers give each digit a token of its own, and know other scripts less well than Latin."""
+    data = encode(value)
+    digits, foreign = (len(data) - len(data.translate(None, kind)) for kind in (_DIGITS, _ABOVE_ASCII))
+    return (len(data) - digits + foreign) // BYTES_PER_TOKEN + digits + TURN_TOKENS
