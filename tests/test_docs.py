@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 from support import HOSTED, ROOT, Witness, cli, cli_json, completion
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-# The README's example runs on the default model, and the examples of other pages are fragments.
+# The examples of other pages are fragments.
 RUNNABLE = ["python.md", "testing.md", "effects.md", "teams.md", "contracts.md", "models.md", "coming-from.md"]
 
 
@@ -48,6 +48,10 @@ def test_the_promises_name_tests_that_exist():
     named = re.findall(r"`(test_\w+)`", (ROOT / "docs" / "promises.md").read_text())
     assert named
     assert [name for name in named if f"def {name}(" not in source] == []
+
+
+def test_the_readme_shows_the_team_that_init_writes():
+    assert blocks(ROOT / "README.md", "yaml")[0] in (ROOT / "src/catherd/cli/starter/team.yaml").read_text()
 
 
 def test_the_tutorial(write, server):
