@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench install
+.PHONY: demo test lint bench eval install
 
 demo: .venv/.local
 	$(BIN)/catherd run weekly_report --team examples/support
@@ -17,6 +17,9 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/peers.py $(ARGS)
+
+eval: .venv/.dev
+	$(BIN)/python evals/run.py $(ARGS)
 
 install: .venv/.dev
 
