@@ -123,7 +123,7 @@ class _Cell:
             process, first = self._start(stack, command)
             # These stay readable after the sandbox has gone.
             work, proc = (self._held(stack, os.open(f"/proc/{first}/root{p}", os.O_RDONLY)) for p in (WORK, "/proc"))
-            handle = self._held(stack, os.pidfd_open(first))
+            handle = self._held(stack, os.open(f"/proc/{first}", os.O_RDONLY))  # conda's Python has no pidfd_open
             try:
                 try:
                     scratch.fill(Path(f"/proc/self/fd/{work}"), job.files)
@@ -131,8 +131,9 @@ class _Cell:
                     raise NotDone(f"cannot fill the scratch folder: {error.strerror}") from None
                 outcome.stopped = self._watch(process, b"\n" + given, proc)
             finally:
-                with suppress(ProcessLookupError):  # the end of the first process is the end of them all
-                    signal.pidfd_send_signal(handle, signal.SIGKILL)
+                with suppress(ProcessLookupError, FileNotFoundError):
+                    os.stat("stat", dir_fd=handle)  # fails once the id is free for another process
+                    os.kill(first, signal.SIGKILL)  # the end of the first process is the end of them all
                 _, status, used = os.wait4(process.pid, 0)
                 process.returncode = outcome.exit = os.waitstatus_to_exitcode(status)
             outcome.cpu = max(outcome.cpu, used.ru_utime + used.ru_stime)
