@@ -1,5 +1,6 @@
 """The command line. Each command is a call on `Team`, and imports what it needs only when it runs."""
 
+import gc
 import io
 import os
 import sys
@@ -41,6 +42,7 @@ def main() -> None:
 
 def run() -> None:
     """The program. Python waits at exit for the threads that a hung tool started, so that wait is cut short."""
+    gc.set_threshold(20_000)  # runs make no cycles, and looking for some took up to a third of a busy process
     try:
         main()
     except SystemExit as end:

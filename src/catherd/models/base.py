@@ -76,8 +76,8 @@ class ToolResult(msgspec.Struct, frozen=True):
     ok: bool
 
 
-class Offer(msgspec.Struct, frozen=True):
-    """A tool, as the model sees it."""
+class Offer(msgspec.Struct, frozen=True, eq=False):
+    """A tool, as the model sees it. It is hashed by identity, so that a wire can keep its form of it."""
 
     name: str
     description: str

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import msgspec
@@ -43,6 +44,7 @@ class Wire(ABC):
         headers = {**self.headers(settings.api_key), **settings.headers}
         self.endpoint = Endpoint(url + self.path + (query and f"?{query}"), headers, settings.timeout or TIMEOUT)
         self._issuer = digest(self.path, self.endpoint.host, self.name)[:12]
+        self._offered = lru_cache(1024)(lambda *offers: raw([self.offer(o, portable(o.parameters)) for o in offers]))
         self.temperature = {} if settings.temperature is None else {"temperature": settings.temperature}
 
     def headers(self, key: str | None) -> dict[str, str]:
@@ -75,12 +77,8 @@ class Wire(ABC):
 
     def tools(self, request: Request) -> Json:
         """Left out when there are none, since some servers refuse an empty list."""
-        talk = request.conversation
-
-        def make() -> Json:
-            return {"tools": raw([self.offer(offer, portable(offer.parameters)) for offer in talk.tools])}
-
-        return talk.once((self, "tools"), make) if talk.tools else {}
+        offers = request.conversation.tools
+        return {"tools": self._offered(*offers)} if offers else {}
 
     def sealed(self, data: Any) -> Any:
         """Opaque data, marked with its issuer. The same name at another host is another issuer."""
