@@ -20,7 +20,6 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import httptools
-import uvloop
 from model_server import serving
 
 ADMIN = "the-benchmark's-own-admin-key"
@@ -183,7 +182,7 @@ def main():
             wanted = (json.dumps({"user": f"client{number}", "role": "user"}) for number in range(options.clients))
             keys = [json.loads(ask(port, "/v1/keys", body)[1])["secret"] for body in wanted]
             before = cpu_time(process)
-            runs = uvloop.run(load(port, keys, options.seconds, warm_up=2))
+            runs = asyncio.run(load(port, keys, options.seconds, warm_up=2))
             print(f"the server's CPU for a run: {(cpu_time(process) - before) / runs * 1000:.2f} ms")
         if options.stored:
             run_id = grow(Path(folder, "store.db"), options.stored)

@@ -131,3 +131,18 @@ def test_any_graph_runs_each_step_once_and_after_its_needs(edges, width):
     assert flows(Workflow("w", steps=steps, parallel=width), body=note).run_sync("w").status == "succeeded"
     assert sorted(order) == list(range(len(edges)))
     assert all(order.index(m) < order.index(n) for n, before in enumerate(needs) for m in before)
+
+
+async def test_runs_that_are_waited_for_keep_their_turn_on_a_full_worker():
+    worked = []
+
+    async def body(task):
+        worked.append(task.input["n"])
+        await asyncio.sleep(0.01)
+        return {}
+
+    team = Agent("a", run=body, effect="read").team(Contract("job"))
+    async with team.working(slots=1):
+        ids = [await team.submit("job", {"n": n}) for n in range(8)]
+        await team.wait(ids[-1], 30)
+    assert worked == list(range(8))

@@ -125,12 +125,12 @@ class Bus:
         """Take what is due of one run, without waiting out the lease of a process that is known to be dead."""
         if self.presence.has_workers and not self.shift:
             return
-        sql = "SELECT task, queue, worker, due FROM mailboxes WHERE run = ? AND due IS NOT NULL"
+        sql = "SELECT task, queue, worker, due, fresh FROM mailboxes WHERE run = ? AND due IS NOT NULL"
         now, rows = await self.database.read(lambda tx: (tx.now, tx.execute(sql, run)))
         claims = []
-        for task, queue, worker, due in rows:
-            is_free = due <= now and (not worker or self.presence.is_steady)
-            if (is_free or (worker and self.is_lost(worker))) and self.takes(address := Address(run, task, queue)):
+        for task, queue, worker, due, fresh in rows:
+            address, is_free = Address(run, task, queue), due <= now and (not worker or self.presence.is_steady)
+            if (is_free or (worker and self.is_lost(worker))) and self.takes(address, fresh=fresh):
                 claims.append(self.offer(address, worker))
         if claims:
             await asyncio.wait(claims)
@@ -278,7 +278,7 @@ class Bus:
         """Have the watchers look at their runs, except those that workers are known to be busy with."""
         runs = [run for run in self.watched if run not in self._awake]
         busy: set[str] = set()
-        if runs and self.presence.has_workers:
+        if runs and (self.presence.has_workers or (self.shift and self.shift.serves_all)):
             with suppress(StoreError):
                 busy = await self.database.read(partial(leases.busy_runs, runs=runs))
         for run in runs:

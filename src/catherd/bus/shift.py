@@ -97,6 +97,10 @@ class Shift:
         finally:
             bus.shift = None
 
+    @property
+    def serves_all(self) -> bool:
+        return not self.is_draining and not self._only
+
     def serves(self, queue: str) -> bool:
         return not self.is_draining and (not self._only or queue in self._queues)
 

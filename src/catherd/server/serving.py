@@ -61,5 +61,5 @@ def serve(team: Team, host: str, port: int, settings: Settings, worker: bool, sa
             say(f"Serving on {url}" + ("" if secret else "; `catherd keys --add USER --role ROLE` makes a key"))
             await server.serve([listener])
 
-    with listener, asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
-        runner.run(main())
+    with listener:
+        asyncio.run(main())  # uvloop accepts one connection a turn, so new clients of a busy server would wait
