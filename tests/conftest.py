@@ -1,4 +1,5 @@
 import os
+import signal
 import textwrap
 
 import pytest
@@ -9,6 +10,8 @@ from support import ModelServer
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
+# A shell starts a background job with interrupts ignored, which the commands under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -75,10 +75,10 @@ class Shift:
 
     async def begin(self) -> None:
         bus = self.bus
-        await bus.dispatcher.listen(self._queues, min(AHEAD, self.slots), self._hear)
-        bus.shift = self
+        bus.shift = self  # before any hint comes, or its task would take no slot and not be drained
         for address in bus.awake():
             self.count(address, +1)
+        await bus.dispatcher.listen(self._queues, min(AHEAD, self.slots), self._hear)
         await bus.presence.join(bus.worker, working=True)
         self._sweeper = bus.spawn(self._sweep_on())
 
