@@ -76,7 +76,7 @@ async def test_against_a_changed_team_it_names_the_first_step_that_diverges(chan
     assert (found.task, found.step, found.what[: len(what)], Witness().lines) == (task, step, what, [])
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(40))
 async def test_a_race_between_branches_is_replayed_as_it_went(seed):
     class Uneven(ScriptedModel):
         async def complete(self, request):

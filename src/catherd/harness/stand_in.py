@@ -53,7 +53,7 @@ class StandIn:
     def begin(self, task: Task) -> None:
         own = self.past.get(task.id, {})
         if "task" in own and request_of(own["task"].read(TaskMessage)) == request_of(task.message):
-            task.mailbox.borrow = partial(self._lend, own)
+            task.mailbox.borrow = partial(self._lend, task, own)
             task.taint(origin for record in own.values() if record.kind == "tainted" for origin in record.value)
         else:
             self.past[task.id] = {}
@@ -123,7 +123,7 @@ class StandIn:
         call = record.read(Call)
         return call.tool in _FROM_THE_STORE or (not self.rerun.effects and (call.edited or call.again))
 
-    def _lend(self, own: Mapping[str, Record], key: str) -> Record | None:
+    def _lend(self, task: Task, own: Mapping[str, Record], key: str) -> Record | None:
         if not (record := own.get(key)) or not self.is_lent(record):
             return None
         if record.kind == "reply" and self.rerun.of:

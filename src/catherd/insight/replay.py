@@ -2,7 +2,7 @@
 
 import asyncio
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -32,6 +32,7 @@ EVERYTHING = 2**62
 # Failures that a clock, a provider or other runs brought about, and that the team's files cannot bring about again.
 _OUTSIDE = ("model_error", "time_limit", "deadline", "wait_limit", "budget", "circuit_open", "quarantined")
 _WHILE_IDLE = ("deadline", "event_timeout")
+_STEPS = ("attempt", "attempt_failed", "prompt", "reply", "call", "verdict")
 # What is worked out afresh, and the fields in which it must agree with the record.
 _COMPARED = {
     "task": ("contract", "agent", "input"),
@@ -200,6 +201,14 @@ class _Replayer(StandIn):
         is_over_quota = record.kind == "call" and (record.value.get("error") or "").startswith("the limit on")
         is_resting = record.kind == "attempt" and record.value.get("allowed") is False
         return is_over_quota or is_resting or super().is_lent(record)
+
+    def _lend(self, task: Task, own: Mapping[str, Record], key: str) -> Record | None:
+        """A task that was stopped hears of it once it has done all that it had done."""
+        if key != "stop" or key not in own or any(each.kind in ("sent", "review") for each in own.values()):
+            return super()._lend(task, own, key)
+        is_over = all(each.key in task.mailbox.records for each in own.values() if each.kind in _STEPS)
+        error = error_in(own.get("failed"))
+        return own[key] if is_over and error and error.code == "cancelled" else None
 
     def hear(self, run: str, records: Sequence[Record]) -> None:
         for record in (each for each in records if each.kind in _COMPARED):
