@@ -259,3 +259,14 @@ def test_no_value_anywhere_makes_check_crash(write, place, junk):
         }
     )
     assert all(fault.file and fault.line > 0 for fault in Team.check(folder))
+
+
+async def test_a_module_imported_during_a_run_never_stands_in_for_a_later_teams(write):
+    tools = "def body(task):\n    import helper\n    return {'by': helper.NAME}\n"
+    team = "agents: {a: {run: 'tools:body', effect: read, handles: [job]}}\ncontracts: {job: {}}"
+    for name in ("first", "last"):
+        write({f"{name}/team.yaml": team, f"{name}/tools.py": tools, f"{name}/helper.py": f"NAME = '{name}'"})
+    write({"between/team.yaml": team, "between/tools.py": tools})
+    assert (await Team.load("first").run("job")).output == {"by": "first"}
+    Team.load("between")
+    assert (await Team.load("last").run("job")).output == {"by": "last"}

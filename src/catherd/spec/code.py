@@ -17,6 +17,7 @@ from catherd.spec.values import digest
 # What the team that was loaded last added to sys.modules and to sys.path.
 _loaded: set[str] = set()
 _appended: set[str] = set()
+_folders: set[Path] = set()  # of all teams so far
 _INSTALLED = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), str(Path(__file__).parent.parent))
 
 
@@ -88,7 +89,7 @@ def importing_from(folder: Path) -> Iterator[None]:
     for name, module in list(sys.modules.items()):
         top = name.partition(".")[0]
         # A module that an earlier team imported while it ran is not in `_loaded`.
-        is_anothers = top in own and (top == "tools" or any(_is_from(module, Path(old)) for old in _appended))
+        is_anothers = top in own and (top == "tools" or any(_is_from(module, old) for old in _folders))
         if name in _loaded or (is_anothers and not _is_from(module, folder)):
             del sys.modules[name]
     _loaded.clear()
@@ -106,6 +107,7 @@ def importing_from(folder: Path) -> Iterator[None]:
         if str(folder) not in sys.path:
             sys.path.append(str(folder))  # for imports made inside a tool
             _appended.add(str(folder))
+            _folders.add(folder)
         new = set(sys.modules) - before
         _loaded.update(n for n in new if n.partition(".")[0] in own and _is_from(sys.modules[n], folder))
 
