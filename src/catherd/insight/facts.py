@@ -12,7 +12,7 @@ from catherd.harness.messages import CheckResult, Error, Replied
 from catherd.harness.stand_in import RECORDED
 from catherd.store.database import Database, Transaction
 
-BATCH = 1000
+BATCH = 250
 # Transactions can commit in another order than they began in, but not further apart than this.
 SLACK = 10.0
 MAX_KNOWN = 50_000

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 MAX_SERIES = 8
 MAX_BUCKETS = 1000
+Row = dict[int, Counter[float]]  # for each bucket, how often each value came
 CHARTS = {
     "messages": {"Tasks by contract": "count", "Task time, p95": "seconds", "Failures by cause": "count"},
     "agents": {"Model calls by agent": "count", "Model time, p95": "seconds", "Tokens": "tokens", "Cost": "cost"},
@@ -26,7 +27,7 @@ async def planes(team: "Team", seconds: float = 3600, buckets: int = 60) -> dict
     """The last `seconds`, in equal buckets. A chart in seconds holds each bucket's p95, and any other its sum."""
     if not 0 < seconds < math.inf or not 1 <= buckets <= MAX_BUCKETS:
         raise UsageError(f"a chart covers more than 0 seconds, in 1 to {MAX_BUCKETS:,} buckets")
-    points: dict[str, dict[str, list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))
+    points: dict[str, dict[str, Row]] = defaultdict(lambda: defaultdict(lambda: defaultdict(Counter)))
     outcomes: dict[str, Counter[str]] = defaultdict(Counter)
     async with team.opened() as engine:
         now, at_hand = await engine.database.read(lambda tx: (tx.now, load(tx)))
@@ -34,12 +35,12 @@ async def planes(team: "Team", seconds: float = 3600, buckets: int = 60) -> dict
         since = (now // step + 1) * step - seconds
         async for fact in Reader(engine.database).facts(since, since + seconds):
             for title, label, value in _points(fact):
-                points[title][label].append((min(int((fact.at - since) / step), buckets - 1), value))
+                points[title][label][min(int((fact.at - since) / step), buckets - 1)][value] += 1
             if fact.kind == "report" and not fact.is_rerun:
                 outcomes[fact.contract]["failed" if fact.error else fact.outcome] += 1
 
     def p95(title: str, label: str) -> float | None:
-        return quantile((value for _, value in points[title].get(label, ())), 0.95)
+        return _p95(sum(points[title].get(label, {}).values(), Counter()))
 
     kinds = ("verified", "degraded", "person", "failed")
     agents = sorted({*team.definition.agents, *(agent for agent, _ in at_hand.tasks)})
@@ -102,7 +103,7 @@ def _points(fact: Fact) -> list[tuple[str, str, float]]:
         case "report" if not fact.is_rerun:
             began_here = bool(fact.error and fact.error.task == fact.task)
             return [
-                ("Task time, p95", fact.contract, round(fact.seconds, 4)),
+                ("Task time, p95", fact.contract, round(fact.seconds, 3)),
                 ("Outcomes", "failed" if fact.error else fact.outcome, 1),
                 *[("Failures by cause", fact.outcome, 1)] * began_here,
             ]
@@ -122,14 +123,18 @@ def _points(fact: Fact) -> list[tuple[str, str, float]]:
     return []
 
 
-def _series(points: dict[str, list[tuple[int, float]]], unit: str, buckets: int) -> dict[str, list[float | None]]:
-    labels = sorted(points, key=lambda label: -len(points[label]))
-    values: dict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in range(buckets)])
+def _p95(counts: Counter[float]) -> float | None:
+    return quantile(counts.elements(), 0.95)
+
+
+def _series(points: dict[str, Row], unit: str, buckets: int) -> dict[str, list[float | None]]:
+    labels = sorted(points, key=lambda label: -sum(map(Counter.total, points[label].values())))
+    values: dict[str, list[Counter[float]]] = defaultdict(lambda: [Counter() for _ in range(buckets)])
     for rank, label in enumerate(labels):
-        for bucket, value in points[label]:
-            values[label if rank < MAX_SERIES else "all others"][bucket].append(value)
+        for bucket, counts in points[label].items():
+            values[label if rank < MAX_SERIES else "all others"][bucket].update(counts)
     return {
-        label: [quantile(each, 0.95) if unit == "seconds" else sum(each) for each in row]
+        label: [_p95(each) if unit == "seconds" else sum(v * n for v, n in each.items()) for each in row]
         for label, row in sorted(values.items())
     }
 

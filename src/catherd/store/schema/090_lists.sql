@@ -1,0 +1,2 @@
+CREATE INDEX runs_by_session ON runs (session, id) WHERE session IS NOT NULL;
+CREATE INDEX runs_gone_wrong_by_name ON runs (name, status, id) WHERE status IN ('failed', 'cancelled');
