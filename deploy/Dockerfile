@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f deploy/Dockerfile --build-arg TEAM=examples/support -t my-team .
-FROM python:3.13-slim
+FROM python:3.14-slim
 COPY pyproject.toml constraints.txt README.md LICENSE /catherd/
 COPY src /catherd/src
 ARG EXTRAS=cluster,server,otel

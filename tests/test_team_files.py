@@ -270,3 +270,24 @@ async def test_a_module_imported_during_a_run_never_stands_in_for_a_later_teams(
     assert (await Team.load("first").run("job")).output == {"by": "first"}
     Team.load("between")
     assert (await Team.load("last").run("job")).output == {"by": "last"}
+
+
+async def test_annotations_may_name_types_that_only_a_type_checker_imports(write):
+    tools = """
+        from typing import TYPE_CHECKING
+        if TYPE_CHECKING:
+            from catherd import AgentTask
+            from elsewhere import Output
+
+        def body(task: AgentTask) -> Output:
+            return {"n": 1}
+
+        def is_one(output: Output) -> bool:
+            return output["n"] == 1
+    """
+    team = """
+        agents: {a: {run: 'tools:body', effect: read, handles: [job]}}
+        contracts: {job: {checks: [{python: 'tools:is_one'}]}}
+    """
+    write({"team.yaml": team, "tools.py": tools})
+    assert (await Team.load().run("job")).basis == "verified"

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, I
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypedDict, TypeVar, Unpack
+from typing import Any, Self, TypedDict, Unpack
 
 from catherd.bus import journal
 from catherd.bus.backend import Backend
@@ -46,7 +46,6 @@ from catherd.store.database import Transaction
 from catherd.tools.builtin import builtins, declare
 from catherd.tools.sources import Shelf
 
-T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 
 
@@ -66,7 +65,7 @@ class Team(SteppingIn, Together, Hindsight):
     Use it in `async with` to keep the store, the models and the resources open between calls.
     """
 
-    _opening: "asyncio.Future[tuple[Engine, AsyncExitStack]] | None" = None
+    _opening: asyncio.Future[tuple[Engine, AsyncExitStack]] | None = None
     _users = 0
 
     def __init__(
@@ -111,7 +110,7 @@ class Team(SteppingIn, Together, Hindsight):
 
     @classmethod
     def check(
-        cls, folder: PathLike = ".", *, profile: str | None = None, advise: bool = False, against: "Team | None" = None
+        cls, folder: PathLike = ".", *, profile: str | None = None, advise: bool = False, against: Team | None = None
     ) -> list[Fault]:
         """Every fault of a team's files, its sources and its settings.
 
@@ -139,13 +138,13 @@ class Team(SteppingIn, Together, Hindsight):
     def run_sync(self, name: str, input: Any = None, **options: Unpack[RunOptions]) -> Result:
         return block(self.run(name, input, **options))
 
-    async def stream(self, name: str, input: Any = None, **options: Unpack[RunOptions]) -> AsyncGenerator[Event, None]:
+    async def stream(self, name: str, input: Any = None, **options: Unpack[RunOptions]) -> AsyncGenerator[Event]:
         """Run as `run` does, and give the events of all its tasks as they happen. The last one holds the result."""
         async with self, aclosing(self.follow(await self.submit(name, input, **options), work=True)) as events:
             async for event in events:
                 yield event
 
-    async def follow(self, run_id: str, after: int = 0, *, work: bool = False) -> AsyncGenerator[Event, None]:
+    async def follow(self, run_id: str, after: int = 0, *, work: bool = False) -> AsyncGenerator[Event]:
         """A run's events from a position on, until it ends or waits for a person. `work` also carries it on."""
         async with self:
             run_id = (await self.result(run_id)).run_id
@@ -178,7 +177,7 @@ class Team(SteppingIn, Together, Hindsight):
             return await (self._drive if wait else self._result)(engine, run_id)
 
     async def approve(
-        self, review_id: str, *, args: Mapping[str, Any] | None = None, output: Any = None, **how: Unpack["Deciding"]
+        self, review_id: str, *, args: Mapping[str, Any] | None = None, output: Any = None, **how: Unpack[Deciding]
     ) -> Result:
         """Let a call go ahead, with any `args` changed, or give an escalated task its `output`."""
         return await self._decide(review_id, ("approval", "escalation"), True, output if args is None else args, how)
@@ -196,7 +195,7 @@ class Team(SteppingIn, Together, Hindsight):
         how: Deciding = {"reason": reason, "by": by, "accept_changes": accept_changes, "wait": wait}
         return await self._decide(review_id, ("approval", "escalation"), False, None, how)
 
-    async def settle(self, review_id: str, *, happened: bool, result: Any = None, **how: Unpack["Deciding"]) -> Result:
+    async def settle(self, review_id: str, *, happened: bool, result: Any = None, **how: Unpack[Deciding]) -> Result:
         """Say whether an effect in doubt happened, and if so with what result."""
         return await self._decide(review_id, ("in_doubt",), happened, result, how)
 
@@ -310,7 +309,7 @@ class Team(SteppingIn, Together, Hindsight):
             finally:
                 watching.cancel()
 
-    async def query(self, work: Callable[[Transaction], T]) -> T:
+    async def query[T](self, work: Callable[[Transaction], T]) -> T:
         async with self.opened() as engine:
             return await engine.database.read(work)
 
@@ -353,7 +352,7 @@ class Team(SteppingIn, Together, Hindsight):
                 result.output = self.definition.resolve(name)[0].output.build(result.output)
         return result
 
-    async def _decide(self, review_id: str, kinds: tuple[str, ...], yes: bool, value: Any, how: "Deciding") -> Result:
+    async def _decide(self, review_id: str, kinds: tuple[str, ...], yes: bool, value: Any, how: Deciding) -> Result:
         async with self.opened() as engine:
             review = await self.review(review_id)
             if review.kind not in kinds:

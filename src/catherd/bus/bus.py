@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from catherd.bus import journal, leases
 from catherd.bus.dispatcher import Address, Dispatcher
@@ -21,7 +21,6 @@ from catherd.store.database import Database, Transaction
 if TYPE_CHECKING:
     from catherd.bus.shift import Shift
 
-T = TypeVar("T")
 LEASE = 6.0
 SHARED_LEASE = 12.0  # a shared store reports a dead worker at once, so this only has to catch a frozen one
 POLL = 0.25
@@ -84,7 +83,7 @@ class Bus:
         if releases := releases + [task for task in self._background if task.get_name() == "release"]:
             await asyncio.wait(releases, timeout=self.lease)
 
-    async def post(self, run: str, work: Callable[[Post], T], *, sync: bool = False) -> T:
+    async def post[T](self, run: str, work: Callable[[Post], T], *, sync: bool = False) -> T:
         """Act on a run from outside its handlers."""
         return await self.database.write(lambda tx: work(Post(self, tx, run)), sync=sync)
 
@@ -137,7 +136,7 @@ class Bus:
         for claim in claims:
             claim.result()
 
-    def offer(self, address: Address, holder: str | None = None) -> "asyncio.Task[None]":
+    def offer(self, address: Address, holder: str | None = None) -> asyncio.Task[None]:
         """Handle a mailbox if it is due, or take it from `holder`. Until that is known it counts as awake."""
 
         def claim(post: Post) -> None:
@@ -197,13 +196,13 @@ class Bus:
                 self.offer(mailbox.address)
             self._evict(mailbox)
 
-    def spawn(self, work: Coroutine[Any, Any, T], name: str | None = None) -> "asyncio.Task[T]":
+    def spawn[T](self, work: Coroutine[Any, Any, T], name: str | None = None) -> asyncio.Task[T]:
         """Do housekeeping that a later poll makes up for if it fails."""
         self._background.add(task := asyncio.create_task(work, name=name))
         task.add_done_callback(self._spawned)
         return task
 
-    def _spawned(self, task: "asyncio.Task[Any]") -> None:
+    def _spawned(self, task: asyncio.Task[Any]) -> None:
         self._background.discard(task)
         if not task.cancelled() and isinstance(error := task.exception(), Exception):
             log.warning("%s", error)
@@ -237,7 +236,7 @@ class Bus:
 
     def _release(
         self, address: Address, epoch: int, pause: float = 0.0, shunned: str | None = None
-    ) -> "asyncio.Task[None]":
+    ) -> asyncio.Task[None]:
         return self.spawn(
             self.post(address.run, lambda p: leases.release(p.tx, address, epoch, pause, shunned)), "release"
         )

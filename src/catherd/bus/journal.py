@@ -1,12 +1,11 @@
 """The journal: a run's append-only record. A message is a record that one task writes to another."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from catherd.store.database import Transaction
 
-T = TypeVar("T")
 APPEND = "INSERT INTO journal (run, task, key, kind, at, body) VALUES (?, ?, ?, ?, ?, ?)"
 _COLUMNS = "SELECT id, task, key, kind, at, body FROM journal"
 
@@ -19,7 +18,7 @@ class Record(msgspec.Struct, frozen=True, gc=False):
     at: float
     body: bytes
 
-    def read(self, kind: type[T]) -> T:
+    def read[T](self, kind: type[T]) -> T:
         return msgspec.json.decode(self.body, type=kind)
 
     @property

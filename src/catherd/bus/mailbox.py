@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -19,7 +19,6 @@ from catherd.store.database import Transaction
 if TYPE_CHECKING:
     from catherd.bus.bus import Bus
 
-T = TypeVar("T")
 _MINE = "WHERE run = ? AND task = ? AND epoch = ?"
 
 
@@ -30,7 +29,7 @@ class Fenced(BaseException):
 class Mailbox:
     """A handler is ordinary async code. It starts again from the top after a crash, and finds its records here."""
 
-    def __init__(self, bus: "Bus", address: Address, epoch: int, records: list[Record]) -> None:
+    def __init__(self, bus: Bus, address: Address, epoch: int, records: list[Record]) -> None:
         self.bus, self.address, self.epoch = bus, address, epoch
         self.run, self.task = address.run, address.task
         self.records: dict[str, Record] = {}
@@ -48,7 +47,7 @@ class Mailbox:
         self._bell: asyncio.Event | None = None
         self._take(records)
 
-    def get(self, key: str, kind: type[T]) -> T | None:
+    def get[T](self, key: str, kind: type[T]) -> T | None:
         if (record := self.records.get(key)) is None and self.borrow and (record := self.borrow(key)):
             self.write(key, record.kind, msgspec.Raw(record.body))
         return record.read(kind) if record else None
@@ -60,7 +59,7 @@ class Mailbox:
         if also:
             self._deferred.append(also)
 
-    async def commit(self, work: Callable[[Post], T] | None = None, *, sync: bool = False) -> T:
+    async def commit[T](self, work: Callable[[Post], T] | None = None, *, sync: bool = False) -> T:
         """Save what was written, fetch new mail, and run `work`, all in one transaction."""
         return await self._transact(work, sync, self._hold)
 
@@ -90,7 +89,7 @@ class Mailbox:
                     timer.cancel()
             await self.commit()
 
-    async def close(self, work: Callable[[Post], T], *, sync: bool = False) -> T:
+    async def close[T](self, work: Callable[[Post], T], *, sync: bool = False) -> T:
         """The last commit. The mailbox goes, and its records stay in the journal."""
 
         def remove(tx: Transaction, _: bool) -> None:
@@ -119,7 +118,7 @@ class Mailbox:
         finally:
             self.acting -= 1
 
-    async def _transact(
+    async def _transact[T](
         self, work: Callable[[Post], T] | None, sync: bool, then: Callable[[Transaction, bool], None]
     ) -> T:
         # On PostgreSQL, other coroutines run between the statements, and may write to this mailbox or ring it.

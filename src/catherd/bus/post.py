@@ -23,7 +23,7 @@ _RING = (
 class Post:
     """Transactions on one run take turns, so its journal has one order and its ledger needs no other lock."""
 
-    def __init__(self, bus: "Bus", tx: Transaction, run: str) -> None:
+    def __init__(self, bus: Bus, tx: Transaction, run: str) -> None:
         tx.lock(run)
         self.bus, self.tx, self.run = bus, tx, run
 

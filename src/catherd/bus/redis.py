@@ -172,7 +172,7 @@ class RedisLive:
                 continue
             try:
                 message = await pubsub.get_message(timeout=1.0)
-            except (RedisError, OSError, RuntimeError):
+            except RedisError, OSError, RuntimeError:
                 async with self._turn:
                     if pubsub is self._pubsub:
                         await self._hang_up()

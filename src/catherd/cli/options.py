@@ -32,7 +32,7 @@ class Context:
     def is_python(self) -> bool:
         return ":" in self.where and not os.path.exists(self.where)
 
-    def team(self) -> "Team":
+    def team(self) -> Team:
         from catherd.spec import code
         from catherd.team import Team
 
@@ -48,7 +48,7 @@ class Context:
         return found
 
     @contextmanager
-    def version(self, other: str | None) -> Iterator["Team"]:
+    def version(self, other: str | None) -> Iterator[Team]:
         """The team in another folder, or this one as it stood in a git revision."""
         from catherd.cli.versions import checked_out
 
@@ -60,7 +60,7 @@ class Context:
             with checked_out(Path(self.where).resolve(), other) as folder:
                 yield replace(self, where=str(folder)).team()
 
-    def store(self) -> "Team":
+    def store(self) -> Team:
         """A team that is only asked about its runs, which works even while its files have faults."""
         from catherd.spec.load import team_file, team_folder
         from catherd.team import Team

@@ -29,7 +29,7 @@ def safe(text: str) -> str:
     return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def result_data(found: "Result") -> dict[str, Any]:
+def result_data(found: Result) -> dict[str, Any]:
     import msgspec
 
     from catherd.spec.values import decode, lenient
@@ -40,7 +40,7 @@ def result_data(found: "Result") -> dict[str, Any]:
     return msgspec.structs.asdict(found) | {"output": output, "report": report}
 
 
-def result(found: "Result") -> str:
+def result(found: Result) -> str:
     lines = []
     if found.status == "succeeded":
         lines.append(json.dumps(result_data(found)["output"], indent=2, ensure_ascii=False))
@@ -58,19 +58,19 @@ def result(found: "Result") -> str:
     return "\n".join(lines)
 
 
-def usage(used: "Usage") -> str:
+def usage(used: Usage) -> str:
     parts = [_count(used.model_calls, "model call"), _count(used.tool_calls, "tool call")]
     parts.append(_count(used.input_tokens + used.output_tokens, "token"))
     return ", ".join([*parts, f"${used.cost:.4f}"] if used.cost else parts)
 
 
-def question(asked: "Review") -> str:
+def question(asked: Review) -> str:
     # A person approves the whole call, so none of it is left out.
     whole = f"\n{json.dumps(asked.args, indent=2, ensure_ascii=False)}" if "…" in asked.question and asked.args else ""
     return f"{asked.question}{whole}"
 
 
-def review(asked: "Review") -> str:
+def review(asked: Review) -> str:
     how = {
         "approval": f"catherd approve {asked.id} [--args JSON], or catherd reject {asked.id} [--reason TEXT]",
         "in_doubt": f"catherd settle {asked.id} --happened [--result JSON], or --not-happened",
@@ -80,7 +80,7 @@ def review(asked: "Review") -> str:
     return f"Review {asked.id} ({asked.kind}, run {asked.run_id}{expiry})\n  {question(asked)}\n  {how}"
 
 
-def runs(found: "Sequence[Summary]") -> str:
+def runs(found: Sequence[Summary]) -> str:
     rows = [
         (r.run_id, r.status, _when(r.created), f"{r.finished - r.created:.1f} s" if r.finished else "", r.name)
         for r in found
@@ -88,7 +88,7 @@ def runs(found: "Sequence[Summary]") -> str:
     return table([("RUN", "STATUS", "STARTED", "TOOK", "NAME"), *rows]) if rows else "No runs yet."
 
 
-def spending(found: "Sequence[Spending]", by: str) -> str:
+def spending(found: Sequence[Spending], by: str) -> str:
     def change(now: float, before: float) -> str:
         return f"{now / before - 1:+.0%}" if before else "new" if now else ""
 
@@ -108,8 +108,8 @@ def spending(found: "Sequence[Spending]", by: str) -> str:
     return table([(by.upper(), "CALLS", "TOKENS", "CHANGE", "COST", "CHANGE"), *rows]) if rows else "No model calls."
 
 
-def evaluations(found: "Evaluation", baseline: "Evaluation | None") -> str:
-    def column(each: "Evaluation") -> dict[str, str]:
+def evaluations(found: Evaluation, baseline: Evaluation | None) -> str:
+    def column(each: Evaluation) -> dict[str, str]:
         runs, used = len(each.trials), each.usage
         return {
             "Runs": f"{runs:,}",
@@ -131,10 +131,10 @@ def evaluations(found: "Evaluation", baseline: "Evaluation | None") -> str:
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows)
 
 
-def progress(trace: "Trace", record: "Record") -> str | None:
+def progress(trace: Trace, record: Record) -> str | None:
     """One line for a record that someone who follows a log would want."""
     from catherd.bus.journal import reporter
 
@@ -148,7 +148,7 @@ def progress(trace: "Trace", record: "Record") -> str | None:
     return None
 
 
-def tree(trace: "Trace", height: int) -> list[tuple[str, str]]:
+def tree(trace: Trace, height: int) -> list[tuple[str, str]]:
     """Each line with its style. Where there are too many tasks, those that are done give way."""
     tasks = _in_order(trace)
     shown = tasks if len(tasks) <= height else [task for task in tasks if task.state != "closed"][: height - 1]
@@ -159,7 +159,7 @@ def tree(trace: "Trace", height: int) -> list[tuple[str, str]]:
     return rows + [(f"and {len(tasks) - len(shown):,} more", "dim")] * (len(shown) < len(tasks))
 
 
-def story(trace: "Trace", full: bool) -> str:
+def story(trace: Trace, full: bool) -> str:
     width, lines = 10**9 if full else 160, []
     for task in [*_in_order(trace), trace.tasks[""]]:
         indent = "  " * task.id.count("/") + "    "
@@ -170,17 +170,17 @@ def story(trace: "Trace", full: bool) -> str:
     return "\n".join(lines)
 
 
-def _in_order(trace: "Trace") -> "list[TaskTrace]":
+def _in_order(trace: Trace) -> list[TaskTrace]:
     order = {task_id: at for at, task_id in enumerate(trace.tasks)}
 
-    def lineage(task: "TaskTrace") -> list[int]:
+    def lineage(task: TaskTrace) -> list[int]:
         parts = task.id.split("/")
         return [order.get("/".join(parts[:length]), 0) for length in range(1, len(parts) + 1)]
 
     return sorted((task for task in trace.tasks.values() if task.id), key=lineage)
 
 
-def _heading(task: "TaskTrace") -> str:
+def _heading(task: TaskTrace) -> str:
     name = task.id.rpartition("/")[2]
     who = "" if task.agent == name else f" ({task.agent})"
     used = f", {usage(task.report.usage)}" if task.report and task.report.usage.model_calls else ""
@@ -188,7 +188,7 @@ def _heading(task: "TaskTrace") -> str:
     return f"{'  ' * task.id.count('/')}{_MARKS[task.state][0]} {name}{who}  {took:.1f} s{used}"
 
 
-def _event(event: "Event", width: int) -> str:
+def _event(event: Event, width: int) -> str:
     value = event.value
     match event.kind:
         case "prompt":

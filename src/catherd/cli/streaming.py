@@ -13,7 +13,7 @@ from catherd.spec.values import brief, encode
 from catherd.team import Team
 
 
-async def show(context: Context, team: Team, events: AsyncGenerator[stream.Event, None]) -> int:
+async def show(context: Context, team: Team, events: AsyncGenerator[stream.Event]) -> int:
     """Give the exit status. For people, only the result goes to standard output: the rest is not verified."""
     writing = None
     async with aclosing(events):

@@ -71,7 +71,7 @@ class Readiness:
         for name in team.runnable if not found else ():
             try:
                 self._require_models(name, None)
-            except (NotFoundError, KeyError):
+            except NotFoundError, KeyError:
                 continue  # lint names what is unknown
             except UsageError as error:
                 yield Fault(("contracts" if name in team.contracts else "workflows", name, "limits"), str(error))

@@ -23,7 +23,7 @@ _HISTORY = (
     "SELECT run, task, key, body FROM journal WHERE kind IN ('task', 'report') AND run IN"
     " (SELECT id FROM runs WHERE name = ? AND status = 'succeeded' ORDER BY id DESC LIMIT 100) LIMIT 10000"
 )
-_known: "WeakKeyDictionary[Bus, dict[str, tuple[float, dict[str, float]]]]" = WeakKeyDictionary()
+_known: WeakKeyDictionary[Bus, dict[str, tuple[float, dict[str, float]]]] = WeakKeyDictionary()
 
 
 class _Timed(msgspec.Struct):

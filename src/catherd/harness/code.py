@@ -134,7 +134,7 @@ class AgentTask:
             raise Failure("diverged", f"on replay the agent called {name} with other arguments than before")
         return mailbox.write(f"{key}.intent", "intent", name)
 
-    def _landed(self, flight: "asyncio.Task[list[Call]]") -> None:
+    def _landed(self, flight: asyncio.Task[list[Call]]) -> None:
         if flight.cancelled() or not flight.exception():
             self._flying.discard(flight)
 
@@ -208,7 +208,7 @@ async def _run_body(gate: Gate, attempt: str, act: Any, cancellable: bool) -> di
         await task.mailbox.flush()
         try:
             return dict(await task.attend(act(digest(task.run.id, key))))
-        except (Failure, StoreError, Fenced):
+        except Failure, StoreError, Fenced:
             raise
         except Exception as error:
             raise Failure(

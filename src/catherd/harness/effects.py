@@ -20,7 +20,7 @@ MAX_RESULT = 64_000_000
 GRACE = 30.0  # for a Python agent to finish, once its task has been stopped
 
 # Calls that overran their timeout and may still be going on in this process.
-_lingering: dict[tuple[str, str], "asyncio.Future[Any]"] = {}
+_lingering: dict[tuple[str, str], asyncio.Future[Any]] = {}
 
 
 @dataclass(frozen=True)
@@ -175,7 +175,7 @@ def idempotency_key(task: Task, entry: Entry) -> str:
     return digest(run, key, entry.round)
 
 
-async def _outcome(task: Task, call: "asyncio.Future[Any]", effect: Effect) -> Any:
+async def _outcome(task: Task, call: asyncio.Future[Any], effect: Effect) -> Any:
     """An effect in flight is let finish. A Python agent has no timeout of its own, so its task's limits end it."""
     try:
         try:
@@ -192,7 +192,7 @@ async def _act(task: Task, entry: Entry, effect: Effect) -> None:
     call = asyncio.ensure_future(effect.act(idempotency_key(task, entry)))
     try:
         entry.result, state = as_result(await _outcome(task, call, effect)), "done"
-    except (StoreError, Fenced):
+    except StoreError, Fenced:
         raise
     except NotDone as error:
         # An earlier try of an idempotent effect may have happened, and an undo that did not must be looked at.

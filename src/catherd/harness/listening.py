@@ -84,7 +84,7 @@ class ListReader:
         text, self._kept = "".join(self._kept), []
         try:
             return decode(text)
-        except (msgspec.DecodeError, RecursionError):
+        except msgspec.DecodeError, RecursionError:
             return msgspec.UNSET
 
 

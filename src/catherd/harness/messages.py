@@ -29,7 +29,7 @@ class Usage(msgspec.Struct):
     tool_calls: int = 0
     cost: float | None = 0.0  # None once any call has no known price
 
-    def __add__(self, other: "Usage") -> "Usage":
+    def __add__(self, other: Usage) -> Usage:
         return Usage(
             self.input_tokens + other.input_tokens,
             self.output_tokens + other.output_tokens,
@@ -39,7 +39,7 @@ class Usage(msgspec.Struct):
         )
 
     @classmethod
-    def of(cls, reply: Reply) -> "Usage":
+    def of(cls, reply: Reply) -> Usage:
         return cls(reply.input_tokens, reply.output_tokens, 1, 0, reply.cost)
 
 

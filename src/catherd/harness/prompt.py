@@ -141,7 +141,7 @@ def answer_in_text(text: str, output: Schema) -> Answer | None:
     for candidate in (text, *fenced, *(() if is_loose else spans)):
         try:
             return Answer(decode(candidate))
-        except (msgspec.DecodeError, RecursionError):
+        except msgspec.DecodeError, RecursionError:
             continue
     return None
 

@@ -28,7 +28,7 @@ _FROM_THE_STORE = ("get_context", "put_context", "recall", "read_facts")
 
 class _Ending(msgspec.Struct):
     error: Error | None = None
-    report: "_Ending | None" = None
+    report: _Ending | None = None
 
 
 class StandIn:
@@ -75,7 +75,7 @@ class StandIn:
         result = self._results.get(digest(tool.name, args), self.rerun.results.get(tool.name))
         return made or Call(tool=tool.name, args=args, ok=True, result=result)
 
-    async def body(self, gate: "Gate", attempt: str) -> dict[str, Any] | None:
+    async def body(self, gate: Gate, attempt: str) -> dict[str, Any] | None:
         """How a Python agent's body ends, or None if it is really to be run."""
         task, agent = gate.task, gate.agent
         if agent.effect == "read" or self.rerun.effects:
@@ -147,7 +147,7 @@ def _is_cut_short(report: Record) -> bool:
     return (error := error_in(report)) is not None and error.code == "cancelled"
 
 
-async def repeat_body(gate: "Gate", attempt: str, own: Mapping[str, Record]) -> dict[str, Any] | None:
+async def repeat_body(gate: Gate, attempt: str, own: Mapping[str, Record]) -> dict[str, Any] | None:
     """Make a body's recorded calls, so that its events and delegations follow, and end as it ended."""
     verdict, error = own.get(f"{attempt}.verdict"), error_in(own.get(f"{attempt}.ended") or own.get("failed"))
     if not verdict and (not error or error.code == "cancelled"):
@@ -159,7 +159,7 @@ async def repeat_body(gate: "Gate", attempt: str, own: Mapping[str, Record]) -> 
     return {"failure": (error.code, error.message)} if error else None
 
 
-async def repeat_calls(gate: "Gate", attempt: str, own: Mapping[str, Record]) -> None:
+async def repeat_calls(gate: Gate, attempt: str, own: Mapping[str, Record]) -> None:
     for key, record in own.items():
         if record.kind == "call" and key.startswith(f"{attempt}."):
             call = record.read(Call)

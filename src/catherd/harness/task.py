@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal
 
 from catherd.bus.mailbox import Mailbox
 from catherd.harness.messages import Briefing, Call, CheckResult, Error, RunMessage, Stop, TaskMessage, Usage, Verdict
@@ -24,7 +24,6 @@ from catherd.tools.workshop import Workshop
 if TYPE_CHECKING:
     from catherd.harness.stand_in import StandIn
 
-T = TypeVar("T")
 State = Literal["idle", "ready", "working", "waiting", "reporting", "closed", "failed"]
 MOVES: dict[State, tuple[State, ...]] = {
     "idle": ("ready",),
@@ -66,7 +65,7 @@ class Run:
     models: Catalog
     breakers: Breakers
     workshop: Workshop
-    stand_in: "StandIn | None" = None
+    stand_in: StandIn | None = None
 
     @property
     def env(self) -> Mapping[str, str]:
@@ -169,7 +168,7 @@ class Task:
             if not self._waits:
                 self.move("working")
 
-    async def attend(self, work: Awaitable[T], timeout: float | None = None, *, firm: bool = False) -> T:
+    async def attend[T](self, work: Awaitable[T], timeout: float | None = None, *, firm: bool = False) -> T:
         """Await work until it ends, overruns, or the task must end. Work that is given up is not waited for."""
         loop, future = asyncio.get_running_loop(), asyncio.ensure_future(work)
         give_up = None if timeout is None else time.monotonic() + timeout
@@ -194,7 +193,7 @@ class Task:
             raise RuntimeError("it cancelled itself")
         return future.result()
 
-    async def _doze(self, loop: asyncio.AbstractEventLoop, future: "asyncio.Future[Any]", span: float | None) -> None:
+    async def _doze(self, loop: asyncio.AbstractEventLoop, future: asyncio.Future[Any], span: float | None) -> None:
         alarm: asyncio.Future[None] = loop.create_future()
 
         def ring(_: object = None) -> None:
@@ -212,7 +211,7 @@ class Task:
                 timer.cancel()
 
 
-def _ring_all(alarms: "set[asyncio.Future[None]]") -> None:
+def _ring_all(alarms: set[asyncio.Future[None]]) -> None:
     for alarm in alarms:
         if not alarm.done():
             alarm.set_result(None)

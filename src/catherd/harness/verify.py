@@ -1,7 +1,6 @@
 """Verification: an output counts only if it fits its schema and passes every check."""
 
 import copy
-import inspect
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +10,7 @@ from catherd.harness.evidence import evidence, load_tables
 from catherd.harness.grounding import Grounding
 from catherd.harness.messages import CheckResult, Verdict
 from catherd.harness.task import Task
+from catherd.spec.code import signature
 from catherd.spec.contract import VERIFYING, Check, Contract
 from catherd.spec.errors import Failure, UsageError, describe
 from catherd.spec.expression import ExpressionError, expression
@@ -125,7 +125,7 @@ async def _check(task: Task, contract: Contract, check: Check, seen: dict[str, A
 
 def _arguments(contract: Contract, check: Check, seen: dict[str, Any]) -> dict[str, Any]:
     """A Python check takes, by name, whichever variables it wants. One of any other name is the output."""
-    names = [name for name, p in inspect.signature(check.python or print).parameters.items() if p.default is p.empty]
+    names = [name for name, p in signature(check.python or print).parameters.items() if p.default is p.empty]
     given = {name: seen[name] if name == "sources" else copy.deepcopy(seen.get(name, seen["output"])) for name in names}
     schemas = {
         name: contract.input if name == "input" else contract.output

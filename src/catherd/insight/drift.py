@@ -33,7 +33,7 @@ class Drift(msgspec.Struct):
     change: str = ""
 
 
-async def watch(team: "Team", watches: Mapping[str, Watch] | None = None, now: float | None = None) -> list[Drift]:
+async def watch(team: Team, watches: Mapping[str, Watch] | None = None, now: float | None = None) -> list[Drift]:
     """Test each watched field. Only verified outputs count: a default answer or a person's is not the agent's."""
     if watches is None:
         watches = {name: each.watch for name, each in team.definition.contracts.items() if each.watch}
@@ -55,7 +55,7 @@ async def watch(team: "Team", watches: Mapping[str, Watch] | None = None, now: f
     return [compare(name, field, *periods, watches[name]) for (name, field), periods in seen.items()]
 
 
-async def alert(team: "Team") -> list[Drift]:
+async def alert(team: Team) -> list[Drift]:
     """A shift is an event, and so a run, which is durable and happens once however many processes keep watch."""
     async with team.opened() as engine:
         found = await watch(team)

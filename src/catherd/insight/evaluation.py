@@ -55,7 +55,7 @@ class Evaluation(msgspec.Struct, kw_only=True):
     p95: float
     usage: Usage
 
-    def chance_against(self, baseline: "Evaluation") -> float:
+    def chance_against(self, baseline: Evaluation) -> float:
         """The chance of this few right results if nothing had got worse, over the cases that both have."""
         now, before = _by_case(self.trials, ("right",)), _by_case(baseline.trials, ("right",))
         if not (shared := now.keys() & before.keys()):
@@ -82,7 +82,7 @@ def read_cases(path: Path) -> list[Case]:
 
 
 async def evaluate(
-    team: "Team",
+    team: Team,
     name: str,
     cases: Sequence[Case],
     *,
@@ -172,7 +172,7 @@ def _fits(output: Any, expected: Any) -> bool:
     if isinstance(expected, dict) and isinstance(output, dict):
         return all(name in output and _fits(output[name], value) for name, value in expected.items())
     if isinstance(expected, list) and isinstance(output, list):
-        return len(output) == len(expected) and all(map(_fits, output, expected))
+        return len(output) == len(expected) and all(map(_fits, output, expected, strict=True))
     return digest(output) == digest(expected)
 
 

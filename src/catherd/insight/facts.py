@@ -60,7 +60,7 @@ class _Body(msgspec.Struct):
     checks: list[CheckResult] = []
     kind: str = ""
     topic: str = ""
-    report: "_Body | None" = None
+    report: _Body | None = None
 
 
 class _Call(msgspec.Struct):

@@ -34,10 +34,10 @@ class Hindsight:
     """Each method imports what it needs, so that a team which only runs does not."""
 
     @property
-    def _team(self) -> "Team":
+    def _team(self) -> Team:
         return cast("Team", self)
 
-    async def recording(self, run: PathLike) -> "Recording":
+    async def recording(self, run: PathLike) -> Recording:
         """A run of this store by its id, or one that was exported by its file."""
         from catherd.insight import recording
 
@@ -49,7 +49,7 @@ class Hindsight:
         """A run as one JSON document, less what looks like a secret."""
         return msgspec.json.encode((await self.recording(run_id)).without_secrets(dict(self._team.env)))
 
-    async def replay(self, run: PathLike) -> "Replay":
+    async def replay(self, run: PathLike) -> Replay:
         """Run a recorded run again on today's team, with no model and no tool, and find where it first differs."""
         from catherd.insight.replay import replay
 
@@ -69,7 +69,7 @@ class Hindsight:
             new_id = await engine.begin(recording.result.run_id, create, sync=True)
             return await self._team.resume(new_id) if wait else Result(run_id=new_id, status="running")
 
-    async def evaluate(self, name: str, cases: PathLike | Iterable[Mapping[str, Any]], **how: Any) -> "Evaluation":
+    async def evaluate(self, name: str, cases: PathLike | Iterable[Mapping[str, Any]], **how: Any) -> Evaluation:
         """Takes `repeat`, `model`, `scorer`, `judge`, `effects` and `parallel`."""
         from catherd.insight.evaluation import Case, evaluate, read_cases
 
@@ -83,19 +83,19 @@ class Hindsight:
             raise UsageError(f"in the cases: {error}") from None
         return await evaluate(self._team, name, given, **how)
 
-    async def cost(self, by: "By" = "contract", last: float | str = "7d") -> "list[Spending]":
+    async def cost(self, by: By = "contract", last: float | str = "7d") -> list[Spending]:
         from catherd.insight.periods import cost
 
         async with self._team.opened() as engine:
             return await cost(engine.database, by, _span(last))
 
-    async def failures(self, last: float | str = "7d") -> "list[Cause]":
+    async def failures(self, last: float | str = "7d") -> list[Cause]:
         from catherd.insight.periods import failures
 
         async with self._team.opened() as engine:
             return await failures(engine.database, _span(last))
 
-    async def drift(self) -> "list[Drift]":
+    async def drift(self) -> list[Drift]:
         """Test each watched field, and raise an alert for one that has shifted, once in each of its periods."""
         from catherd.insight import drift
 

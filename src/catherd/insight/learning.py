@@ -42,7 +42,7 @@ class Change:
         self.path.write_text(self.after, encoding="utf-8", newline="\r\n" if is_windows else "\n")
 
 
-async def learn(team: "Team", contract: str | None = None, most: int = EXAMPLES) -> list[Change]:
+async def learn(team: Team, contract: str | None = None, most: int = EXAMPLES) -> list[Change]:
     """Propose a case for each correction, and the most useful ones as examples. Nothing is written."""
     by_contract: dict[str, dict[str, Correction]] = defaultdict(dict)
     if contract is not None:
@@ -103,7 +103,7 @@ def _with_cases(path: Path, corrections: Iterable[Correction]) -> str:
         try:
             case = json.loads(line) if line.strip() else {}
             newer = cases.pop(digest(case.get("input")), None)
-        except (ValueError, AttributeError, RecursionError):
+        except ValueError, AttributeError, RecursionError:
             raise UsageError(f"cases/{path.name}:{number}: should be one JSON object on a line") from None
         lines.append(_line(case | newer) if newer and case | newer != case else line)
     return "\n".join([*lines, *map(_line, cases.values()), ""]).lstrip("\n")

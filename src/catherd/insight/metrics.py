@@ -32,7 +32,7 @@ def process_text() -> bytes:
 class Metrics:
     """Counts from the moment that it is made."""
 
-    def __init__(self, team: "Team") -> None:
+    def __init__(self, team: Team) -> None:
         self._team, self._lock, self._registry = team, asyncio.Lock(), CollectorRegistry()
         self._since, self._drift_at = time.time(), 0.0
         self._seen: set[tuple[int, float]] = set()

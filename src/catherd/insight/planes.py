@@ -23,7 +23,7 @@ CHARTS = {
 }
 
 
-async def planes(team: "Team", seconds: float = 3600, buckets: int = 60) -> dict[str, Any]:
+async def planes(team: Team, seconds: float = 3600, buckets: int = 60) -> dict[str, Any]:
     """The last `seconds`, in equal buckets. A chart in seconds holds each bucket's p95, and any other its sum."""
     if not 0 < seconds < math.inf or not 1 <= buckets <= MAX_BUCKETS:
         raise UsageError(f"a chart covers more than 0 seconds, in 1 to {MAX_BUCKETS:,} buckets")

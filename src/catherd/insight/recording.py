@@ -41,7 +41,7 @@ class Recording(msgspec.Struct):
     def request(self) -> RunMessage:
         return msgspec.convert(next(entry.value for entry in self.journal if entry.kind == "run"), RunMessage)
 
-    def without_secrets(self, env: dict[str, str]) -> "Recording":
+    def without_secrets(self, env: dict[str, str]) -> Recording:
         """Schemas stay whole: a field that is called `password` is no secret."""
         guard = Guard(redact=["secrets"])
         cleaned = guard.apply(decode(encode(self)), env)

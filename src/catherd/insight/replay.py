@@ -79,7 +79,7 @@ class _NoModels:
         return _Absent()
 
 
-async def replay(team: "Team", recording: Recording) -> Replay:
+async def replay(team: Team, recording: Recording) -> Replay:
     was, request = recording.result, recording.request
     if was.status == "running":
         raise UsageError(f"run {was.run_id} is still running; let it end, or cancel it")

@@ -114,7 +114,7 @@ async def follow(
     records: Callable[[int], Awaitable[list[Record]]],
     outcome: Callable[[], Awaitable[Result]],
     after: int = 0,
-) -> AsyncGenerator[Event, None]:
+) -> AsyncGenerator[Event]:
     """`outcome` is started once the stream listens, and gives the run's result in the end."""
     merger = _Merger(after)
     async with live.subscribe(run_id, merger.hear):

@@ -24,17 +24,17 @@ def require() -> None:
         raise UsageError("embeddings need the `semantic` extra (pip install '.[semantic]' in catherd's folder)")
 
 
-async def embed(text: str) -> "NDArray[Any] | None":
+async def embed(text: str) -> NDArray[Any] | None:
     """A vector of length 1, or None for a text too long to be read whole. Raises ModelError."""
     return await in_thread(lambda: _embed(text)) if len(text) < 20 * MAX_TOKENS else None
 
 
-def _embed(text: str) -> "NDArray[Any] | None":
+def _embed(text: str) -> NDArray[Any] | None:
     with _loading:
         tokenizer, session = _load()
     import numpy as np
 
-    if len(ids := tokenizer.encode(text).ids) > MAX_TOKENS:
+    if len(ids := tokenizer.encode(text, padding=None, truncation=None).ids) > MAX_TOKENS:
         return None
     row = np.array([ids], dtype=np.int64)
     given = {"input_ids": row, "attention_mask": np.ones_like(row), "token_type_ids": np.zeros_like(row)}
@@ -52,11 +52,9 @@ def _load() -> tuple[Any, Any]:
         from tokenizers import Tokenizer
 
         onnxruntime.disable_telemetry_events()
-        tokenizer = Tokenizer.from_file(str(hub_file(MODEL, "tokenizer.json")))
+        tokenizer = Tokenizer.from_file(str(hub_file(MODEL, "tokenizer.json"))).compile()
         weights = str(hub_file(MODEL, "onnx/model.onnx"))
         session = onnxruntime.InferenceSession(weights, providers=["CPUExecutionProvider"])
     except Exception as error:
         raise ModelError(f"cannot load {MODEL}: {describe(error)}") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
     return tokenizer, session

@@ -82,7 +82,7 @@ class Endpoint:
             await self._session.close()
             self._session = None
 
-    async def _stream(self, response: "aiohttp.ClientResponse", on_event: OnEvent, limit: asyncio.Timeout) -> None:
+    async def _stream(self, response: aiohttp.ClientResponse, on_event: OnEvent, limit: asyncio.Timeout) -> None:
         events, size, loop = Events(), 0, asyncio.get_running_loop()
 
         def take(found: Iterable[bytes]) -> None:
@@ -95,7 +95,7 @@ class Endpoint:
             take(events.feed(chunk))
         take(events.end())
 
-    def _connect(self) -> "aiohttp.ClientSession":
+    def _connect(self) -> aiohttp.ClientSession:
         from urllib.request import getproxies, proxy_bypass
 
         import aiohttp
@@ -116,7 +116,7 @@ class Endpoint:
 def _payload(data: bytes | bytearray, status: int, headers: Mapping[str, str]) -> dict[str, Any]:
     try:
         payload = decode(data)
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+    except msgspec.DecodeError, UnicodeError, RecursionError:
         payload = {"error": f"not JSON: {data.decode(errors='replace')}" if data else "the reply is empty"}
     if status >= 300 or not isinstance(payload, dict) or payload.get("error") or payload.get("type") == "error":
         raise refusal(status, payload, headers)
@@ -148,7 +148,7 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
         else:
             when = headers["retry-after"]
             pause = float(when) if when.replace(".", "").isdigit() else _until(when)
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         return None
     return max(pause, 0.0) if math.isfinite(pause) else None
 

@@ -123,7 +123,7 @@ def arguments(sent: Any) -> Any:
         if isinstance(sent, str):
             try:
                 sent = decode(sent.strip() or "null")
-            except (msgspec.DecodeError, RecursionError):
+            except msgspec.DecodeError, RecursionError:
                 break
     return {} if sent is None else sent
 

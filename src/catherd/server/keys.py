@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from pydantic import ValidationError
@@ -16,7 +16,6 @@ from catherd.spec.values import decode, encode
 from catherd.store.database import Transaction
 from catherd.team import Team
 
-T = TypeVar("T")
 SIGN_IN = 12 * 3600
 SHORTEST = 24
 _SELECT = "SELECT id, owner, role, budget, created, revoked FROM api_keys"
@@ -117,7 +116,7 @@ class Keys:
             rows = await engine.database.read(work)
         return [Key(key_id, user, role, decode(budget), *times) for key_id, user, role, budget, *times in rows]
 
-    async def _write(self, work: Callable[[Transaction], T]) -> T:
+    async def _write[T](self, work: Callable[[Transaction], T]) -> T:
         async with self._team.opened() as engine:
             return await engine.database.write(work, sync=True)
 

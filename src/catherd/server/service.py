@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from catherd.insight import overview
 from catherd.insight.planes import planes
@@ -17,7 +17,6 @@ from catherd.server.uploads import Uploads
 from catherd.store.database import Transaction
 from catherd.team import Team
 
-T = TypeVar("T")
 STALE = 0.25
 PATIENCE = 0.1
 
@@ -62,11 +61,11 @@ class Service:
         self._planes: dict[float, dict[str, Any]] = {}
         self._drawing: dict[float, asyncio.Task[None]] = {}
 
-    async def read(self, work: Callable[[Transaction], T]) -> T:
+    async def read[T](self, work: Callable[[Transaction], T]) -> T:
         async with self.team.opened() as engine:
             return await engine.database.read(work)
 
-    async def write(self, work: Callable[[Transaction], T]) -> T:
+    async def write[T](self, work: Callable[[Transaction], T]) -> T:
         async with self.team.opened() as engine:
             return await engine.database.write(work)
 

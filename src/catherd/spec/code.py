@@ -5,6 +5,7 @@ import inspect
 import sys
 import sysconfig
 import traceback
+from annotationlib import Format
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -54,6 +55,11 @@ def find(reference: Any) -> Any:
     return found
 
 
+def signature(function: Callable[..., Any]) -> inspect.Signature:
+    """Its annotations may name types that are imported only for a type checker."""
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)
+
+
 def reference(code: Callable[..., Any]) -> str:
     return f"{code.__module__}:{getattr(code, '__qualname__', type(code).__qualname__)}"
 
@@ -78,7 +84,7 @@ def surroundings(functions: Iterable[Callable[..., Any]]) -> str:
 def _source(code: Callable[..., Any] | ModuleType) -> str:
     try:
         return inspect.getsource(code)
-    except (OSError, TypeError):  # typed at a prompt, or not written in Python
+    except OSError, TypeError:  # typed at a prompt, or not written in Python
         return code.__name__ if isinstance(code, ModuleType) else reference(code)
 
 

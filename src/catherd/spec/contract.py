@@ -31,7 +31,7 @@ class Check:
     message: str | None = None
 
     @model_validator(mode="after")
-    def _one_language(self) -> "Check":
+    def _one_language(self) -> Check:
         if (self.cel is None) == (self.python is None):
             raise ValueError("a check has either `cel` or `python`")
         return self
@@ -49,7 +49,7 @@ class Ground:
     quote: str | None = None
 
     @model_validator(mode="after")
-    def _one_kind(self) -> "Ground":
+    def _one_kind(self) -> Ground:
         if [self.copy, self.one_of, self.quote].count(None) != 2:
             raise ValueError("give exactly one of `copy`, `one_of` and `quote`")
         return self

@@ -187,7 +187,7 @@ class Definition:
     def id(self) -> str:
         return digest(self.stored)
 
-    def restored(self, stored: dict[str, Any]) -> "Definition":
+    def restored(self, stored: dict[str, Any]) -> Definition:
         """An earlier definition, bound to this one's Python code and connections."""
         if stored["profile"] != self.profile:
             was = f"the profile '{stored['profile']}'" if stored["profile"] else "no profile"

@@ -75,7 +75,7 @@ class Documents:
             return node.value
         try:
             return self._yaml.constructor.construct_object(node)
-        except (ValueError, KeyError, IndexError):
+        except ValueError, KeyError, IndexError:
             self._fault(node, where, f"'{node.value[:40]}' is not of the type that its tag says")
             return node.value
 

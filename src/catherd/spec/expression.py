@@ -60,7 +60,7 @@ class Expression:
         self._needs = _reads(text, variables)
 
     @cached_property
-    def _program(self) -> "cel.Expression":
+    def _program(self) -> cel.Expression:
         return _compile(self.text, self._variables)
 
     def members(self, variable: str) -> set[str]:
@@ -176,7 +176,7 @@ def _ask_source(found: re.Match[str]) -> str:
     return f'source_{found[1] or "size"}("{name}"' if name else found[0]
 
 
-def _compile(text: str, variables: tuple[str, ...]) -> "cel.Expression":
+def _compile(text: str, variables: tuple[str, ...]) -> cel.Expression:
     try:
         return _environment(variables).compile(text)
     except RuntimeError as error:
@@ -225,7 +225,7 @@ def _on_source(method: str) -> Callable[..., Any]:
 
 
 @cache
-def _environment(variables: tuple[str, ...]) -> "cel.Env":
+def _environment(variables: tuple[str, ...]) -> cel.Env:
     from cel_expr_python import cel
     from cel_expr_python.ext import ext_bindings, ext_lists, ext_math, ext_optional, ext_strings
 

@@ -44,7 +44,7 @@ class Guard:
     python: Code | None = None
 
     @model_validator(mode="after")
-    def _has_a_rule(self) -> "Guard":
+    def _has_a_rule(self) -> Guard:
         if not (self.max_size or self.deny or self.redact or self.redact_patterns or self.python):
             raise ValueError("a guard needs `max_size`, `deny`, `redact`, `redact_patterns` or `python`")
         if self.python and is_async(self.python):

@@ -7,6 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from catherd.spec.agent import Agent
+from catherd.spec.code import signature
 from catherd.spec.contract import EVIDENCE, VERIFYING, Contract
 from catherd.spec.definition import SECTIONS, Definition
 from catherd.spec.errors import Fault, Where, unknown
@@ -215,7 +216,7 @@ def _cel(text: str, variables: tuple[str, ...], is_template: bool, members: Memb
 
 def _takes_one(function: Callable[..., Any]) -> bool:
     try:
-        inspect.signature(function).bind(None)
+        signature(function).bind(None)
     except TypeError:
         return False
     except ValueError:  # not written in Python, and so without a signature

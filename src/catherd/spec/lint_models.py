@@ -1,10 +1,10 @@
 """The faults of caches, attachments, routing rules and streamed steps."""
 
-import inspect
 import re
 from collections.abc import Iterator
 
 from catherd.spec.agent import Agent
+from catherd.spec.code import signature
 from catherd.spec.contract import VERIFYING, Check, Contract
 from catherd.spec.definition import Definition
 from catherd.spec.errors import Fault, NotFoundError, Where, unknown
@@ -64,7 +64,7 @@ def _cache(team: Definition, contract: Contract, at: Where) -> Faults:
 
 def _reads_input(check: Check) -> bool:
     if check.python:
-        return "input" in inspect.signature(check.python).parameters
+        return "input" in signature(check.python).parameters
     try:
         return "input" in expression(str(check.cel), VERIFYING).reads
     except ExpressionError:
@@ -92,7 +92,7 @@ def _stream(team: Definition, workflow: Workflow, step: Step, at: Where) -> Faul
         yield Fault(at, "a streamed step starts before its list is verified, so it takes no `when` and no `undo`")
     try:
         reached = [*team.reachable(step.contract), team.resolve(step.contract, step.agent)]
-    except (NotFoundError, KeyError):
+    except NotFoundError, KeyError:
         return  # lint names what is unknown
     for effect in sorted(
         {_effect(team, each, contract) for contract, each in reached if isinstance(each, Agent)} - {""}

@@ -58,7 +58,7 @@ class ModelSettings:
     tokens_per_minute: Positive | None = None
 
     @model_validator(mode="after")
-    def _one_kind(self) -> "ModelSettings":
+    def _one_kind(self) -> ModelSettings:
         if len(self.given.keys() & {"provider", "use", "cascade", "rules"}) != 1:
             raise ValueError("give exactly one of `provider`, `use`, `cascade` and `rules`")
         if (self.cascade or self.rules) and len(self.given) > 1:

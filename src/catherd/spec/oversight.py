@@ -25,7 +25,7 @@ class Channel:
     on: Annotated[Sequence[Level], Listed] = ("alert", "pause", "takeover")
 
     @model_validator(mode="after")
-    def _one_way(self) -> "Channel":
+    def _one_way(self) -> Channel:
         if sum(map(bool, (self.webhook, self.slack, self.email))) != 1:
             raise ValueError("give exactly one of `webhook`, `slack` and `email`")
         if self.email and not (self.smtp and self.sender):

@@ -43,7 +43,7 @@ class Sandbox:
     output: Size = 1_000_000
     disk: Size = 32_000_000
     hosts: Hosts = ()
-    image: str = "python:3.13-slim"
+    image: str = "python:3.14-slim"
 
 
 def _as_sandbox(value: Any) -> Any:

@@ -65,6 +65,6 @@ def _from_vault(path: str, env: Mapping[str, str]) -> dict[str, str]:
         reason = known.get(error.code, f"it answered {error.code}")
     except OSError as error:
         reason = str(getattr(error, "reason", error))
-    except (ValueError, LookupError, TypeError, AttributeError):
+    except ValueError, LookupError, TypeError, AttributeError:
         reason = "the answer is not that of a version 2 key-value engine"
     raise UsageError(f"cannot read {path} from Vault at {address}: {reason}")

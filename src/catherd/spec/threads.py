@@ -10,9 +10,8 @@ from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
 MAX_ITEMS = 10_000_000
 
 
@@ -27,7 +26,7 @@ class _Daemons(ThreadPoolExecutor):
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
         self._idle = threading.Semaphore(0)
 
-    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> "Future[T]":
+    def submit[T](self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         future: Future[T] = Future()
         self._jobs.put((future, partial(fn, *args, **kwargs)))
         if not self._idle.acquire(blocking=False):
@@ -49,7 +48,7 @@ class _Daemons(ThreadPoolExecutor):
 _threads = _Daemons()
 
 
-def in_thread(function: Callable[[], T]) -> "asyncio.Future[T]":
+def in_thread[T](function: Callable[[], T]) -> asyncio.Future[T]:
     return asyncio.get_running_loop().run_in_executor(_threads, contextvars.copy_context().run, function)
 
 
@@ -77,7 +76,7 @@ async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
         raise RuntimeError(f"it called exit({error.code!r})") from error
 
 
-def block(work: Coroutine[Any, Any, T]) -> T:
+def block[T](work: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine from sync code. It has a loop of its own, so this works inside a notebook too."""
     started: list[asyncio.Task[Any] | None] = []
     ended = threading.Event()

@@ -3,6 +3,7 @@
 import inspect
 import re
 import typing
+from annotationlib import Format, get_annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,6 +13,7 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, create_mod
 
 from catherd.spec import code
 from catherd.spec.arguments import as_data
+from catherd.spec.code import signature
 from catherd.spec.errors import UsageError, describe, dotted, unknown
 from catherd.spec.expression import expression
 from catherd.spec.fields import seconds
@@ -148,7 +150,7 @@ class Tool:
         except Exception:  # there is no annotation, or it says nothing about JSON
             return None
 
-    def having(self, options: Mapping[str, Any]) -> "Tool":
+    def having(self, options: Mapping[str, Any]) -> Tool:
         """A copy with some options changed. Raises ValueError."""
         given = dict(options)
         for span in {"timeout", "approval_expires"} & given.keys():
@@ -187,7 +189,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[Option
         for option in options.keys() - Options.__annotations__.keys():
             raise ValueError(unknown("option", option, Options.__annotations__))
         description, notes = _documentation(inspect.getdoc(function) or "")
-        arguments = Schema({"type": "object"}) if "input" in options else _signature(function, notes)
+        arguments = Schema({"type": "object"}) if "input" in options else _arguments(function, notes)
         made = Tool(function, name, description, arguments).having(options)
         if "input" in options:
             _require_fit(made)
@@ -197,7 +199,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[Option
 
 
 def context_parameter(function: Callable[..., Any]) -> str | None:
-    for name, annotation in getattr(inspect.unwrap(function), "__annotations__", {}).items():
+    for name, annotation in get_annotations(inspect.unwrap(function), format=Format.FORWARDREF).items():
         if name != "return" and (annotation is ToolContext or "ToolContext" in str(annotation)):
             return str(name)
     return None
@@ -207,7 +209,7 @@ def _require_fit(made: Tool) -> None:
     """A schema that the function cannot take would otherwise fail only in a call, and leave an effect in doubt."""
     names = [*made.arguments.json.get("properties", ()), *filter(None, [context_parameter(made.function)])]
     try:
-        inspect.signature(made.function).bind(**dict.fromkeys(names))
+        signature(made.function).bind(**dict.fromkeys(names))
     except TypeError as error:
         raise ValueError(f"`input` does not fit the function: {error}") from None
 
@@ -216,14 +218,14 @@ def _require_takes(function: Callable[..., Any] | None, option: str, *names: str
     """An undo that cannot be called would otherwise be found out only when it is needed."""
     if function is not None:
         try:
-            inspect.signature(function).bind(*names, **dict.fromkeys(filter(None, [context_parameter(function)])))
+            signature(function).bind(*names, **dict.fromkeys(filter(None, [context_parameter(function)])))
         except TypeError:
             raise ValueError(f"`{option}` is a function that takes ({', '.join(names)})") from None
         except ValueError:  # a built-in function may have no signature
             pass
 
 
-def _signature(function: Callable[..., Any], notes: Mapping[str, str]) -> Schema:
+def _arguments(function: Callable[..., Any], notes: Mapping[str, str]) -> Schema:
     context = context_parameter(function)
     fields: dict[str, Any] = {}
     for name, parameter in inspect.signature(function, eval_str=True).parameters.items():

@@ -62,7 +62,7 @@ class RunCode(Kind):
     sandbox: Sandbox = field(default_factory=Sandbox)
 
     @model_validator(mode="after")
-    def _no_network(self) -> "RunCode":
+    def _no_network(self) -> RunCode:
         if self.sandbox.hosts:
             raise ValueError("a model's code gets no network; `hosts` is for a tool of your own")
         return self
@@ -137,7 +137,7 @@ class Mcp(Kind):
     tools: Mapping[str, Common] = field(default_factory=dict)
 
     @model_validator(mode="after")
-    def _one_transport(self) -> "Mcp":
+    def _one_transport(self) -> Mcp:
         if (self.command is None) == (self.url is None):
             raise ValueError("an MCP server has either a `command` or a `url`")
         return self

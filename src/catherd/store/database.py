@@ -1,9 +1,8 @@
 """The port to a database. The engine's SQL is written once, in the dialect that SQLite and PostgreSQL share."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
-T = TypeVar("T")
 Row = tuple[Any, ...]
 
 
@@ -56,9 +55,9 @@ class Database(Protocol):
 
     presence: Presence
 
-    async def write(self, work: Callable[[Transaction], T], *, sync: bool = False) -> T:
+    async def write[T](self, work: Callable[[Transaction], T], *, sync: bool = False) -> T:
         """Commit `work`. With `sync`, it and all before it are on the disk on return."""
 
-    async def read(self, work: Callable[[Transaction], T]) -> T: ...
+    async def read[T](self, work: Callable[[Transaction], T]) -> T: ...
 
     async def close(self) -> None: ...

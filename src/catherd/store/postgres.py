@@ -19,7 +19,7 @@ import asyncpg
 from greenlet import getcurrent, greenlet
 
 from catherd.spec.errors import StoreError, UsageError
-from catherd.store.database import Presence, Row, T, Transaction
+from catherd.store.database import Presence, Row, Transaction
 from catherd.store.migrations import MIGRATIONS, applied, migrate
 from catherd.store.presence import BROKEN, STALL, Connected
 from catherd.store.urls import shown
@@ -51,7 +51,7 @@ _LOCK = f"{_NOW} FROM pg_advisory_xact_lock($1)"
 class _Transaction:
     skip_locked = "FOR UPDATE SKIP LOCKED"
 
-    def __init__(self, store: "Postgres", begin: str) -> None:
+    def __init__(self, store: Postgres, begin: str) -> None:
         self._store, self._begin = store, begin
         self.connection: asyncpg.Connection[Any] | None = None
         self.turn: asyncio.Lock | None = None
@@ -92,7 +92,7 @@ class _Transaction:
     def failed(self, callback: Callable[[BaseException], None]) -> None:
         self.on_failure.append(callback)
 
-    def _connected(self) -> "asyncpg.Connection[Any]":
+    def _connected(self) -> asyncpg.Connection[Any]:
         if self.connection is None:
             self.connection = _wait(self._store.begin(self._begin))
         return self.connection
@@ -110,7 +110,7 @@ class Postgres:
         self._running: set[asyncio.Task[Any]] = set()
 
     @classmethod
-    async def open(cls, url: str, connections: int = CONNECTIONS) -> "Postgres":
+    async def open(cls, url: str, connections: int = CONNECTIONS) -> Postgres:
         store = cls(url, connections)
         store._idle.append(first := await store._connect())
         store._all.add(first)
@@ -122,10 +122,10 @@ class Postgres:
             raise
         return store
 
-    async def write(self, work: Callable[[Transaction], T], *, sync: bool = False) -> T:
+    async def write[T](self, work: Callable[[Transaction], T], *, sync: bool = False) -> T:
         return await self._start(work, _WRITE)
 
-    async def read(self, work: Callable[[Transaction], T]) -> T:
+    async def read[T](self, work: Callable[[Transaction], T]) -> T:
         try:
             return await self._start(work, _READ)
         except _Interrupted:
@@ -139,7 +139,7 @@ class Postgres:
         self._presence.close()
         self._drop_all()
 
-    async def begin(self, statement: str) -> "asyncpg.Connection[Any]":
+    async def begin(self, statement: str) -> asyncpg.Connection[Any]:
         give_up = time.monotonic() + PATIENCE
         await self._room.acquire()
         try:
@@ -159,17 +159,17 @@ class Postgres:
             self._room.release()
             raise
 
-    def _start(self, work: Callable[[Transaction], T], begin: str) -> Awaitable[T]:
+    def _start[T](self, work: Callable[[Transaction], T], begin: str) -> Awaitable[T]:
         """A transaction runs to its end even if its caller is cancelled, as its handler's memory counts on that."""
         self._running.add(task := asyncio.create_task(self._transact(work, _Transaction(self, begin))))
         task.add_done_callback(self._ended)
         return asyncio.shield(task)
 
-    def _ended(self, task: "asyncio.Task[Any]") -> None:
+    def _ended(self, task: asyncio.Task[Any]) -> None:
         self._running.discard(task)
         _ = task.cancelled() or task.exception()
 
-    async def _transact(self, work: Callable[[Transaction], T], tx: _Transaction) -> T:
+    async def _transact[T](self, work: Callable[[Transaction], T], tx: _Transaction) -> T:
         try:
             try:
                 result = await _drive(work, tx)
@@ -196,7 +196,7 @@ class Postgres:
             if tx.turn:
                 tx.turn.release()
 
-    async def _connect(self) -> "asyncpg.Connection[Any]":
+    async def _connect(self) -> asyncpg.Connection[Any]:
         try:
             connection = await asyncpg.connect(self._url, timeout=5, command_timeout=300, statement_cache_size=512)
         except (ValueError, *BROKEN) as error:
@@ -215,7 +215,7 @@ class Postgres:
             raise StoreError(f"cannot use the store {self._name}: {error}") if isinstance(error, BROKEN) else error  # noqa: B904
         return connection
 
-    def _drop(self, connection: "asyncpg.Connection[Any]") -> None:
+    def _drop(self, connection: asyncpg.Connection[Any]) -> None:
         self._all.discard(connection)
         connection.terminate()
 
@@ -236,7 +236,7 @@ class _Interrupted(StoreError):
     """The connection was lost in the middle of a transaction. If that was at its commit, it may stand."""
 
 
-async def _drive(work: Callable[[Transaction], T], tx: Transaction) -> T:
+async def _drive[T](work: Callable[[Transaction], T], tx: Transaction) -> T:
     """Run `work`, and await on its behalf whatever it hands to `_wait`."""
     worker = greenlet(work)
     worker.gr_context = getcurrent().gr_context
@@ -251,7 +251,7 @@ async def _drive(work: Callable[[Transaction], T], tx: Transaction) -> T:
     return step  # type: ignore[no-any-return]
 
 
-def _wait(work: Awaitable[T]) -> T:
+def _wait[T](work: Awaitable[T]) -> T:
     return getcurrent().parent.switch(work)  # type: ignore[union-attr, no-any-return]
 
 

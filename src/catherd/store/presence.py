@@ -38,7 +38,7 @@ def _mark(worker: str) -> str:
 class Connected(Presence):
     is_shared = True
 
-    def __init__(self, connect: Callable[[], Awaitable["asyncpg.Connection[Any]"]], lost: Callable[[], None]) -> None:
+    def __init__(self, connect: Callable[[], Awaitable[asyncpg.Connection[Any]]], lost: Callable[[], None]) -> None:
         self._connect, self._lost = connect, lost
         self._connection: asyncpg.Connection[Any] | None = None
         self._name = self._named = ""

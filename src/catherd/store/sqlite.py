@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from catherd.spec.errors import StoreError
-from catherd.store.database import Presence, Row, T, Transaction
+from catherd.store.database import Presence, Row, Transaction
 from catherd.store.migrations import MIGRATIONS, applied, migrate
 
 LOCK_WAIT = 10.0
 _TYPES = {"json": "BLOB", "real": "REAL", "serial": "INTEGER PRIMARY KEY", "clustered": "WITHOUT ROWID", "and_id": ""}
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
 
-Job = tuple[Callable[[Transaction], Any], "asyncio.Future[Any]"]
+Job = tuple[Callable[[Transaction], Any], asyncio.Future[Any]]
 
 
 class _Transaction:
@@ -59,7 +59,7 @@ class SQLite:
         self._blocked_since: float | None = None
 
     @classmethod
-    async def open(cls, path: Path) -> "SQLite":
+    async def open(cls, path: Path) -> SQLite:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             if not path.exists():  # the journal holds prompts and results, so it is the owner's alone
@@ -76,7 +76,7 @@ class SQLite:
             raise
         return store
 
-    async def write(self, work: Callable[[Transaction], T], *, sync: bool = False) -> T:
+    async def write[T](self, work: Callable[[Transaction], T], *, sync: bool = False) -> T:
         done: asyncio.Future[T] = self._loop.create_future()
         self._jobs.append((work, done))
         self._sync |= sync
@@ -84,7 +84,7 @@ class SQLite:
             self._gather()
         return await done
 
-    async def read(self, work: Callable[[Transaction], T]) -> T:
+    async def read[T](self, work: Callable[[Transaction], T]) -> T:
         try:
             self._connection.execute("BEGIN")
             try:

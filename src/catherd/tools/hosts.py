@@ -48,7 +48,7 @@ class HostGuard:
         entry = self.require(host, port)
         try:
             found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        except (OSError, UnicodeError):
+        except OSError, UnicodeError:
             raise UsageError(f"cannot find the address of {host[:200]}") from None
         addresses = list(dict.fromkeys(str(each[4][0]) for each in found))
         for text in addresses:

@@ -119,7 +119,7 @@ async def _ask(server: str, declared: Mcp, folder: Path) -> list[Json]:
     try:
         async with asyncio.timeout(2 * declared.start_timeout + 10):
             found = await Link(server, declared, workshop).tools()
-    except (NotDone, UsageError):
+    except NotDone, UsageError:
         raise
     except Exception as error:
         raise UsageError(f"the MCP server '{server}' did not list its tools: {describe(error)}") from None

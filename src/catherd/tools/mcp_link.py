@@ -79,7 +79,7 @@ class Link:
                 connection.ending.set()
             raise (NotDone if error.code in _REFUSALS else UsageError)(brief(error.message, 1500)) from None
 
-    def _connected(self) -> "_Connection":
+    def _connected(self) -> _Connection:
         if self._current is None or self._current.ending.is_set():
             self._current = _Connection(self._name, self._declared, self._workshop)
             self._all.add(self._current.task)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from catherd.spec.errors import UsageError, unknown
 from catherd.spec.settings import Source
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from catherd.tools.search import Index
     from catherd.tools.table import Table
 
-T = TypeVar("T")
 TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".xlsx", ".xls", ".ods", ".parquet")
 MAX_FILES = 100_000
 MAX_TEXT = 100_000_000
@@ -35,12 +34,12 @@ class Shelf:
         self._made: OrderedDict[Any, tuple[threading.Lock, list[Any]]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def open(self, declared: Mapping[str, Source], swaps: Mapping[str, list[str]]) -> "dict[str, Files]":
+    def open(self, declared: Mapping[str, Source], swaps: Mapping[str, list[str]]) -> dict[str, Files]:
         """A run's own files stand in for the declared ones, and are read with the same options."""
         swapped = {name: replace(declared[name], path=paths) for name, paths in swaps.items()}
         return {name: Files(name, source, self) for name, source in {**declared, **swapped}.items()}
 
-    def cached(self, key: Any, make: Callable[[], T]) -> T:
+    def cached[T](self, key: Any, make: Callable[[], T]) -> T:
         with self._lock:
             lock, made = self._made.setdefault(key, (threading.Lock(), []))
             self._made.move_to_end(key)
@@ -104,13 +103,13 @@ class Files:
         return self._shelf.cached(("version", self._stamp), make)
 
     @cached_property
-    def table(self) -> "Table":
+    def table(self) -> Table:
         from catherd.tools.table import Table
 
         return self._shelf.cached(("table", self._stamp), lambda: Table(self.paths, self.declared))
 
     @property
-    def table_or_none(self) -> "Table | None":
+    def table_or_none(self) -> Table | None:
         """A JSON file need not be a table, and can still be read as text. Any other kind must be one."""
         try:
             return self.table if self.is_table else None
@@ -120,7 +119,7 @@ class Files:
             raise
 
     @cached_property
-    def index(self) -> "Index":
+    def index(self) -> Index:
         from catherd.tools.search import Index, passages
 
         def make() -> Index:

@@ -6,12 +6,10 @@ from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from catherd.spec.errors import NotDone, UsageError
 from catherd.spec.settings import connect
-
-T = TypeVar("T")
 
 
 class Workshop:
@@ -23,7 +21,7 @@ class Workshop:
         self._kept: dict[Any, Any] = {}
         self._lock = threading.RLock()
 
-    def keep(self, key: Any, make: Callable[[], T]) -> T:
+    def keep[T](self, key: Any, make: Callable[[], T]) -> T:
         with self._lock:
             if key not in self._kept:
                 self._kept[key] = make()

@@ -103,14 +103,14 @@ async def eval(
     return int(bool(problems))
 
 
-def _saved(path: Path) -> "Evaluation":
+def _saved(path: Path) -> Evaluation:
     import msgspec
 
     from catherd.insight.evaluation import Evaluation
 
     try:
         return msgspec.convert(read_json("--against", f"@{path}")["evaluation"], Evaluation)
-    except (msgspec.ValidationError, KeyError, TypeError):
+    except msgspec.ValidationError, KeyError, TypeError:
         raise UsageError(f"{path} is not what `catherd eval --json` prints") from None
 
 

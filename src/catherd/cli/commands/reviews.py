@@ -62,7 +62,7 @@ async def settle(context: Context, review_id: str, happened: bool | None, result
     )
 
 
-async def _decide(context: Context, review_id: str, decide: "Callable[[Team], Awaitable[Result]]") -> int:
+async def _decide(context: Context, review_id: str, decide: Callable[[Team], Awaitable[Result]]) -> int:
     from catherd.cli.progress import carry_on
 
     async with context.team() as team:

@@ -145,7 +145,7 @@ class _Cell:
         stack.callback(os.close, descriptor)
         return descriptor
 
-    def _start(self, stack: ExitStack, command: list[str]) -> tuple["subprocess.Popen[bytes]", int]:
+    def _start(self, stack: ExitStack, command: list[str]) -> tuple[subprocess.Popen[bytes], int]:
         """Gives bubblewrap's process, and the id of the first one inside."""
         with ExitStack() as passed:
             (rules, rules_in), (info_out, info) = os.pipe(), os.pipe()
@@ -163,7 +163,7 @@ class _Cell:
             raise NotDone(process.stderr.read().decode(errors="replace").strip()[-500:])
         return process, json.loads(told.read())["child-pid"]
 
-    def _watch(self, process: "subprocess.Popen[bytes]", given: bytes, proc: int) -> Limit | None:
+    def _watch(self, process: subprocess.Popen[bytes], given: bytes, proc: int) -> Limit | None:
         job, began = self.job, time.monotonic()
         assert process.stdin and process.stdout and process.stderr  # noqa: S101
         os.set_blocking(process.stdin.fileno(), False)

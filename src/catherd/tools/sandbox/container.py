@@ -100,7 +100,7 @@ class Container:
 def _trial(program: str, image: str) -> str | None:
     try:
         done = subprocess.run([program, "image", "inspect", image], capture_output=True, timeout=GRACE, check=False)  # noqa: S603
-    except (OSError, subprocess.TimeoutExpired):
+    except OSError, subprocess.TimeoutExpired:
         return "it does not answer"
     return f"start its engine, and run `{Path(program).name} pull {image}`" if done.returncode else None
 

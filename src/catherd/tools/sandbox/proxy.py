@@ -52,7 +52,7 @@ async def proxy(hosts: Sequence[str], used: dict[str, Any]) -> AsyncIterator[Pat
             finally:
                 sending.cancel()
                 far_writer.close()
-        except (ValueError, EOFError, OSError, asyncio.LimitOverrunError):
+        except ValueError, EOFError, OSError, asyncio.LimitOverrunError:
             writer.write(b"HTTP/1.1 400 Bad request\r\nConnection: close\r\n\r\n")
         finally:
             writer.close()
