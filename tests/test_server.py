@@ -267,6 +267,12 @@ def test_every_route_with_every_role(served, role):
     assert [served.client().get(path).status_code for path in ("/health", "/ready", "/sign-in")] == [200] * 3
 
 
+def test_wrong_keys_are_slowed_down_and_lock_nobody_out(served):
+    guesser = served.client()
+    assert any(guesser.post("/sign-in", data={"key": "wrong"}).status_code == 429 for _ in range(2000))
+    assert {guesser.post("/sign-in", data={"key": served.key}).status_code for _ in range(10)} == {303}
+
+
 def test_lists_show_a_user_only_their_own(served):
     start(served.admin, order="O1", amount=500)
     stranger = served.client(key := served.new_key("stranger", "user"))
