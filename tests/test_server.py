@@ -318,6 +318,8 @@ def test_rate_and_queue_depth_are_limited(desk):
         ann, bob = served.as_user("ann", "user"), served.as_user("bob", "user")
         too_fast = until(lambda: (response := ann.get("/v1/runs")).status_code != 200 and response)
         assert refused(too_fast, 429) and too_fast.headers["retry-after"]
+        browser, key = served.client(), served.new_key("cy", "user")
+        assert any(browser.post("/sign-in", data={"key": key}).status_code == 429 for _ in range(200))
         answers = [start(bob, "price", wait=0, amount=1, held=True) for _ in range(6)]
         assert answers[0].status_code == 202
         assert "queue is full" in refused(answers[-1], 429)["detail"]

@@ -77,8 +77,8 @@ async def sign_in(request: Request) -> Response:
     service = request.app.state.service
     async with request.form() as form:
         key, after = await service.keys.find(_text(form, "key") or ""), _text(form, "next") or ""
+    service.pace(request, key)
     if key is None:
-        service.strangers.take(request.client.host if request.client else "")
         return render(request, "sign_in", 401, wrong=True)
     await Caller(service, key).note("sign in")
     response = RedirectResponse(after if re.fullmatch(r"(/[\w-]+)+", after) else "/", 303)

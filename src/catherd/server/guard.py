@@ -75,12 +75,11 @@ class Guard:
                 key = await service.keys.find(secret.strip()) if scheme.lower() == "bearer" else None
             else:
                 key = await service.keys.signed_in(request.cookies.get(cookie_name(request), ""))
+            service.pace(request, key)
             if key is None:
-                service.strangers.take(request.client.host if request.client else "")
                 if is_api(request):
                     raise Refusal(401, "send a valid key, as `Authorization: Bearer KEY`")
                 return RedirectResponse(f"/sign-in?next={quote(path if request.method == 'GET' else '/')}", 303)
-            service.rates.take(key.id)
             request.state.caller = Caller(service, key)
         if "\0" in path or b"%00" in request.scope["query_string"]:
             raise Refusal(400, "the address holds a NUL character")

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from starlette.requests import Request
+
 from catherd.insight import overview
 from catherd.insight.planes import planes
-from catherd.server.keys import Keys
+from catherd.server.keys import Key, Keys
 from catherd.server.problems import Refusal
 from catherd.server.uploads import Uploads
 from catherd.store.database import Transaction
@@ -54,12 +56,19 @@ class Service:
         self.team, self.settings, self.keys = team, settings, Keys(team)
         self.roles = team.definition.access.all_roles
         self.uploads = Uploads((settings.uploads or team.folder / ".catherd-uploads").resolve())
-        self.rates, self.strangers = Buckets(settings.rate), Buckets(20)
+        self._rates, self._strangers = Buckets(settings.rate), Buckets(20)
         self.streams: Counter[str] = Counter()
         self.draining = False
         self._depth, self._counted = 0, -STALE
         self._planes: dict[float, dict[str, Any]] = {}
         self._drawing: dict[float, asyncio.Task[None]] = {}
+
+    def pace(self, request: Request, key: Key | None) -> None:
+        """Count a request against its key, or against its address if it has none."""
+        if key:
+            self._rates.take(key.id)
+        else:
+            self._strangers.take(request.client.host if request.client else "")
 
     async def read[T](self, work: Callable[[Transaction], T]) -> T:
         async with self.team.opened() as engine:
