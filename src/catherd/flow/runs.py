@@ -75,7 +75,7 @@ def login() -> str:
     """The user of a run that names none."""
     try:
         return getpass.getuser()
-    except OSError, KeyError:  # a container's user can have no name
+    except OSError:  # a container's user can have no name
         return "unknown"
 
 
