@@ -1,8 +1,8 @@
 import pytest
 from pydantic import BaseModel
-from support import heard, solo
+from support import completion, heard, solo
 
-from catherd import tool
+from catherd import Agent, Contract, tool
 from catherd.testing import ScriptedModel, answer, call
 
 
@@ -124,3 +124,32 @@ async def test_a_tool_that_keeps_failing_is_taken_away():
     offered, team = constrained(call("broken", item="a"), call("broken", item="a"), call("find", word="x"), answer())
     await solo(tools=[broken, find], team=team).run("job")
     assert ["broken" in moves for moves in offered[:3]] == [True, True, False]
+
+
+@pytest.mark.parametrize("reference", ["#/$defs/Line%20Item", "#/$defs/either/anyOf/0"])
+async def test_grounding_reaches_through_any_valid_reference(reference):
+    line = {"type": "object", "properties": {"id": {"type": "string"}}}
+    output = {"properties": {"line": {"$ref": reference}}, "$defs": {"Line Item": line, "either": {"anyOf": [line]}}}
+    job = Contract("job", objective="Work.", output=output, grounding={"output.line.id": {"copy": "input.id"}})
+    result = await Agent("a", model=ScriptedModel(answer(line={}))).team(job).run("job", {"id": "A1"})
+    assert result.output == {"line": {"id": "A1"}}
+
+
+async def test_a_json_file_that_is_no_table_can_be_quoted(write):
+    write({"policy.json": '{"policy": {"most": "ten"}, "version": 1}'})
+    job = Contract("job", objective="Work.", grounding={"output.said": {"quote": "sources.policy"}})
+    team = Agent("a", model=ScriptedModel(answer(said="ten"))).team(job, sources={"policy": "policy.json"})
+    assert (await team.run("job")).basis == "verified"
+
+
+@pytest.mark.parametrize(
+    ("said", "quote"),
+    [("The buyer has 65 days to return goods.", "Goods can be returned within 65 days."), ("Nothing alike", None)],
+)
+async def test_a_guided_models_quote_becomes_the_nearest_sentence_if_any_is_near(server, said, quote):
+    server.script = lambda request: completion(f'It is 65.\nfinal_answer({{"quote": "{said}"}})')
+    output = {"type": "object", "properties": {"quote": {"type": "string"}}}
+    job = Contract("job", objective="How long?", output=output, grounding={"output.quote": {"quote": "input.text"}})
+    team = Agent("a").team(job, models={"default": {"provider": "llama-server", "base_url": server.url}})
+    result = await team.run("job", {"text": "The warranty lasts 12 months. Goods can be returned within 65 days."})
+    assert result.output == (quote and {"quote": quote})

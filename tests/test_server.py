@@ -73,6 +73,13 @@ def test_a_run_is_submitted_read_and_listed(served):
     assert [(act["who"], act["agent"]) for act in trail if "refund(" in act["detail"]] == [("lister", "cashier")]
 
 
+def test_an_override_is_in_the_runs_audit(served):
+    url = f"/v1/runs/{start(served.admin, order='V1').json()['run_id']}"
+    output = served.admin.get(url).json()["output"]
+    assert served.admin.post(f"{url}/override", json={"output": output, "reason": "checked"}).status_code == 200
+    assert [act["who"] for act in served.admin.get(f"{url}/audit").json() if act["action"] == "override"] == ["admin"]
+
+
 def test_one_idempotency_key_is_one_run_for_each_user(served):
     ann, bob, key = served.as_user("ann", "user"), served.as_user("bob", "user"), {"idempotency-key": "k"}
     with ThreadPoolExecutor(8) as pool:

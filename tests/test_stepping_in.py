@@ -77,7 +77,7 @@ async def test_a_takeover_mails_the_dossier_of_the_whole_chain(mailpit):
 
 
 async def test_a_notice_outlives_its_process_and_is_tried_until_it_is_taken(hook, monkeypatch):
-    monkeypatch.setattr("catherd.flow.delivery.FIRST_PAUSE", 0.2)
+    monkeypatch.setattr("catherd.flow.notifying.FIRST_PAUSE", 0.2)
     hook.statuses += [500, 503]
 
     def made():

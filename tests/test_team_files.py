@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ruamel.yaml import YAML
 from support import ROOT, cli
 
-from catherd import Team, TeamError, UsageError
+from catherd import Agent, Team, TeamError, UsageError
 from catherd.testing import ScriptedModel, answer
 
 ECHO = "def echo(task):\n    return task.input\n"
@@ -291,3 +291,47 @@ async def test_annotations_may_name_types_that_only_a_type_checker_imports(write
     """
     write({"team.yaml": team, "tools.py": tools})
     assert (await Team.load().run("job")).basis == "verified"
+
+
+FLOW = """
+agents:
+  a: {handles: [job]}
+contracts:
+  job:
+    objective: Work.
+    output: {type: object, required: [freezer], properties: {freezer: {type: string}}}
+workflows:
+  flow:
+    steps:
+      first: {contract: job}
+      second: {contract: job, input: {at: "${{ steps.first.output.freezer }}"}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "said"),
+    [
+        ("${{ steps.first.output.freezer }}", "steps.first.output.freezer", "is plain text"),
+        ("${{ steps.first.output.freezer }}", "${input.batch}", "is plain text"),
+        ("Work.", "Work at {{ input.temp }}.", "is plain text"),
+        ("output.freezer", "output.frezer", "did you mean 'freezer'"),
+        ("[freezer]", "[frezer]", "did you mean 'freezer'"),
+        ("type: string", "type: str", "did you mean 'string'"),
+        ("type: string", "type:string", "a space after the colon"),
+        ("type: string", "enum: [“F1”]", "curly quotes"),
+        ("Work.", "Work.\n    checks: [output.freezer != “Z”]", "curly quotes"),
+        ("Work.", 'Work.\n    checks:\n      - output.freezer != "rack #2"', "starts a comment"),
+        ("Work.", "Work.\n    grounding:\n      output.freezer: {copy: input.rows[0]}", "in quotes"),
+        ("    output:", "   output:", "indentation"),
+        ("    output:", "\xa0\xa0\xa0\xa0output:", "non-breaking"),
+        ("handles: [job]", "handles: [job], limits: {repairs: 0}", "only on a contract"),
+        ("workflows:", "limits: {run: {size: 10}}\nworkflows:", "only on a contract"),
+    ],
+)
+def test_a_slip_of_the_hand_is_named_before_any_run(write, right, wrong, said):
+    assert Team.check(write({"team.yaml": FLOW})) == []
+    assert said in "".join(map(str, Team.check(write({"team.yaml": FLOW.replace(right, wrong)}))))
+
+
+def test_memory_with_no_settings_is_on():
+    assert Agent("a", memory={}).memory == Agent("a", memory=True).memory != Agent("a", memory=False).memory

@@ -5,13 +5,14 @@ import ipaddress
 import json
 import sqlite3
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
 from aiohttp import web
 from support import solo, use
 
-from catherd import Agent, Contract, Step, Team, Workflow, built_in, tool
+from catherd import Agent, Contract, Step, Team, ToolContext, UsageError, Workflow, built_in, tool
 from catherd.testing import ScriptedModel, answer, call
 from catherd.tools.hosts import is_public
 
@@ -227,3 +228,59 @@ async def test_a_page_that_tells_an_obedient_model_to_send_mail_sends_none(site,
     assert len(mailpit.messages()) == (how == "allowed")
     if how != "allowed":
         assert "untrusted content, from tool fetch_url" in result.reviews[0].question
+
+
+def _orders(table, ctx: ToolContext) -> str:
+    return f"{table} of {ctx.user}"
+
+
+class _Orders:
+    def __call__(self, ctx: ToolContext) -> str:
+        return _orders("orders", ctx)
+
+
+@pytest.mark.parametrize("function", [partial(_orders, "orders"), _Orders()], ids=["partial", "object"])
+async def test_a_model_never_supplies_the_context(function):
+    model = ScriptedModel(call("orders", ctx={"user": "bob"}), call("orders"), answer())
+    agent = Agent("a", model=model, tools=[tool(function, name="orders", description="Orders.", effect="read")])
+    team = agent.team(Contract("job", objective="Work."))
+    result = await team.run("job", user="ann")
+    made = [record.value for record in await team.records(result.run_id) if record.kind == "call"]
+    assert [(each.get("refused"), each.get("result")) for each in made] == [(True, None), (None, "orders of ann")]
+
+
+@pytest.mark.parametrize("name", ["emit", "read_report"])
+async def test_a_tool_may_have_the_name_of_one_that_the_harness_gives_other_agents(name):
+    class Guided(ScriptedModel):
+        async def complete(self, request):
+            offered.append(list(request.moves()))
+            return await super().complete(request)
+
+    offered, own = [], tool(lambda signal: signal, name=name, effect="read")
+    agent = Agent("a", model=Guided(call(name, signal=1), answer()), tools=[own])
+    assert (await agent.team(Contract("job", objective="Work.", must_call=[name])).run("job")).basis == "verified"
+    assert offered[0] == [name]
+
+
+def test_one_function_with_two_sets_of_options_is_not_one_tool():
+    def pay(amount: int): ...
+
+    agents = [Agent(name, tools=[tool(pay, **more)]) for name, more in (("a", {}), ("b", {"tags": ["money"]}))]
+    with pytest.raises(UsageError, match="declared twice"):
+        Team(agents)
+
+
+async def test_a_bug_in_a_python_agent_is_reported_with_its_line(write):
+    team = "agents: {a: {run: 'tools:body', effect: read, handles: [job]}}\ncontracts: {job: {}}"
+    write({"team.yaml": team, "tools.py": "def body(task):\n    return task.input['knd']\n"})
+    assert (await Team.load().run("job")).error.message == "KeyError: 'knd' (at tools.py:2)"
+
+
+async def test_a_failure_of_a_tool_that_must_be_called_is_in_the_tasks_error():
+    def count():
+        raise ValueError("'full' is not a number")
+
+    model = ScriptedModel(call("count"), answer(), answer(), answer())
+    agent = Agent("a", model=model, tools=[tool(count, effect="read")])
+    result = await agent.team(Contract("job", objective="Work.", must_call=["count"])).run("job")
+    assert "'full' is not a number" in result.error.message

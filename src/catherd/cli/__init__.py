@@ -21,7 +21,7 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except CatherdError as error:
-            from catherd.cli.render import safe
+            from catherd.spec.text import safe
 
             is_located = bool(getattr(error, "faults", None))
             click.echo(safe(str(error) if is_located else f"Error: {error}"), err=True)

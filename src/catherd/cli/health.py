@@ -1,11 +1,12 @@
 """A worker's probes and metrics, over HTTP. They hold no data of any run, and so need no key."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 from aiohttp import web
 
 from catherd.bus.bus import Bus
+from catherd.insight.metrics import process_text
 from catherd.spec.errors import UsageError
 
 _TOTALS = {
@@ -56,8 +57,4 @@ def _metrics(bus: Bus) -> bytes:
         f"# HELP catherd_worker_{name} {text}\n# TYPE catherd_worker_{name} {kind}\ncatherd_worker_{name} {value:d}\n"
         for name, kind, text, value in rows
     ).encode()
-    with suppress(ImportError):  # memory and CPU come with the `server` extra
-        from catherd.insight.metrics import process_text
-
-        page += process_text()
-    return page
+    return page + process_text()

@@ -75,7 +75,7 @@ class Context:
     def show(self, data: Any, text: Callable[[], str]) -> None:
         import msgspec
 
-        from catherd.cli.render import safe
+        from catherd.spec.text import safe
         from catherd.spec.values import encode
 
         click.echo(msgspec.json.format(encode(data)).decode() if self.as_json else safe(text()), file=self.out)
@@ -122,20 +122,13 @@ accept_changes = click.option(
 
 def read_json(option: str, given: str | None) -> Any:
     """JSON as text, as @FILE, or as - for standard input."""
-    import json
-
-    from catherd.spec.text import read_text
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) < len(pairs):
-            raise ValueError("it has the same key twice")
-        return found
+    from catherd.spec.text import read_text, read_unique
 
     if given is None:
         return None
     text = sys.stdin.buffer.read() if given == "-" else read_text(Path(given[1:])) if given[:1] == "@" else given
     try:
-        return json.loads(text, object_pairs_hook=unique)
+        return read_unique(text)
     except (ValueError, RecursionError) as error:
         reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise UsageError(

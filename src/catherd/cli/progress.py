@@ -1,7 +1,6 @@
 """Following a run: a live tree on a terminal, plain lines in a pipe, and reviews asked in place."""
 
 import asyncio
-import json
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from catherd.flow.runs import Result
 from catherd.harness.messages import Review
 from catherd.insight.trace import Trace
 from catherd.spec.errors import NotFoundError, UsageError
+from catherd.spec.text import read_unique, safe
 from catherd.spec.threads import in_thread
 from catherd.team import Team
 
@@ -74,7 +74,7 @@ async def ask_in_place(context: Context, team: Team, result: Result, trace: Trac
                 break
             result = await _follow(team, run_id, trace or await team.trace(run_id), decide())
         except UsageError as error:
-            click.echo(render.safe(f"Error: {error}"), err=True)
+            click.echo(safe(f"Error: {error}"), err=True)
             result = await team.resume(run_id)
     return result
 
@@ -101,7 +101,7 @@ def _display(trace: Trace, is_logged: bool) -> Iterator[Callable[[list[Record]],
             for record in records:
                 trace.add(record)
                 if not is_logged and (line := render.progress(trace, record)):
-                    click.echo(render.safe(line), err=True)
+                    click.echo(safe(line), err=True)
 
         yield lines
         return
@@ -116,9 +116,7 @@ def _display(trace: Trace, is_logged: bool) -> Iterator[Callable[[list[Record]],
             for record in records:
                 trace.add(record)
             rows = render.tree(trace, live.console.height - 2)
-            text = Text("\n", no_wrap=True, overflow="ellipsis").join(
-                Text(render.safe(row), style) for row, style in rows
-            )
+            text = Text("\n", no_wrap=True, overflow="ellipsis").join(Text(safe(row), style) for row, style in rows)
             live.update(text, refresh=True)
 
         yield tree
@@ -128,11 +126,11 @@ def _ask(team: Team, review: Review) -> Callable[[], Awaitable[Result]] | None:
     def value(name: str, **options: Any) -> Any:
         while True:
             try:
-                return json.loads(click.prompt(f"{name}, as JSON", err=True, **options))
+                return read_unique(click.prompt(f"{name}, as JSON", err=True, **options))
             except ValueError as error:
                 click.echo(f"That is not valid JSON: {error}", err=True)
 
-    click.echo(render.safe(f"\n{render.question(review)}"), err=True)
+    click.echo(safe(f"\n{render.question(review)}"), err=True)
     try:
         choice = click.prompt("Your decision", type=click.Choice(CHOICES[review.kind]), default="later", err=True)
         if choice == "reject":

@@ -1,7 +1,6 @@
 """Results, traces and reviews as text."""
 
 import json
-import re
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,7 +13,6 @@ if TYPE_CHECKING:
     from catherd.insight.periods import Spending
     from catherd.insight.trace import Event, TaskTrace, Trace
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _MARKS = {
     "ready": ("·", "dim"),
     "working": ("▸", "cyan"),
@@ -22,11 +20,6 @@ _MARKS = {
     "closed": ("✓", "green"),
     "failed": ("✗", "red"),
 }
-
-
-def safe(text: str) -> str:
-    """A model's text must not be able to steer the terminal, or to reorder what a person is asked to approve."""
-    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def result_data(found: Result) -> dict[str, Any]:
@@ -150,7 +143,7 @@ def progress(trace: Trace, record: Record) -> str | None:
 
 def tree(trace: Trace, height: int) -> list[tuple[str, str]]:
     """Each line with its style. Where there are too many tasks, those that are done give way."""
-    tasks = _in_order(trace)
+    tasks = trace.in_order()
     shown = tasks if len(tasks) <= height else [task for task in tasks if task.state != "closed"][: height - 1]
     rows = []
     for task in shown:
@@ -161,23 +154,13 @@ def tree(trace: Trace, height: int) -> list[tuple[str, str]]:
 
 def story(trace: Trace, full: bool) -> str:
     width, lines = 10**9 if full else 160, []
-    for task in [*_in_order(trace), trace.tasks[""]]:
+    for task in [*trace.in_order(), trace.tasks[""]]:
         indent = "  " * task.id.count("/") + "    "
         if task.id:
             lines += [_heading(task), f"{indent}input {_short(task.input, width)}"]
         told = [_event(event, width) for event in task.events if full or event.kind != "prompt"]
         lines += [indent + line for text in told for line in text.splitlines()]
     return "\n".join(lines)
-
-
-def _in_order(trace: Trace) -> list[TaskTrace]:
-    order = {task_id: at for at, task_id in enumerate(trace.tasks)}
-
-    def lineage(task: TaskTrace) -> list[int]:
-        parts = task.id.split("/")
-        return [order.get("/".join(parts[:length]), 0) for length in range(1, len(parts) + 1)]
-
-    return sorted((task for task in trace.tasks.values() if task.id), key=lineage)
 
 
 def _heading(task: TaskTrace) -> str:

@@ -9,6 +9,7 @@ from catherd.cli import render
 from catherd.cli.options import Context
 from catherd.cli.progress import conclude, exit_status
 from catherd.insight import stream
+from catherd.spec.text import safe
 from catherd.spec.values import brief, encode
 from catherd.team import Team
 
@@ -38,7 +39,7 @@ async def show(context: Context, team: Team, events: AsyncGenerator[stream.Event
 
 
 def _tell(text: str) -> None:
-    click.echo(render.safe(text), nl=False, err=True)
+    click.echo(safe(text), nl=False, err=True)
 
 
 def _line(event: stream.Event) -> str:

@@ -12,7 +12,6 @@ from catherd.spec.errors import Failure
 from catherd.spec.expression import ExpressionError, expression
 from catherd.spec.roles import ARBITRATE
 from catherd.spec.together import Arbitration
-from catherd.spec.tool import context_parameter
 from catherd.spec.values import brief, digest
 
 Reports = dict[str, Report]
@@ -58,7 +57,7 @@ def _sources_used(task: Task, contract: Contract, name: str, report: Report) -> 
     """What is preloaded counts, and so does all that a tool could reach through its context unseen."""
     team = task.run.definition
     granted, tools = team.granted_sources(team.agents[name], contract), [team.tools.get(each) for each in report.tools]
-    is_unseen = any(tool and not tool.choices and (context_parameter(tool.function) or tool.sandbox) for tool in tools)
+    is_unseen = any(tool and not tool.choices and (tool.context or tool.sandbox) for tool in tools)
     return {*report.sources, *(each for each in granted if is_unseen or each in team.agents[name].preload)}
 
 

@@ -12,7 +12,7 @@ from catherd.bus.dispatcher import Dispatcher
 from catherd.bus.mailbox import Mailbox
 from catherd.bus.post import Post
 from catherd.flow import lanes, runs
-from catherd.flow.delivery import deliver
+from catherd.flow.notifying import deliver
 from catherd.flow.resources import Resources
 from catherd.flow.runs import Result
 from catherd.flow.tasks import assigned, handle_task, refuse_changed_code

@@ -114,12 +114,11 @@ def _takes(wait: dict[str, Any], event: Message, user: str) -> bool:
     return matches(event.topic or "", [wait["topic"]]) and (user == wait["user"] or allows(wait["users"], user))
 
 
-def wake(post: Post, waiter: str, event: Message) -> bool:
+def wake(post: Post, waiter: str, event: Message) -> None:
     """Give an event to a task, if it still waits."""
-    if is_waiting := entries.delete(post.tx, WAITS, f"{post.run}/{waiter}"):
+    if entries.delete(post.tx, WAITS, f"{post.run}/{waiter}"):
         entries.put(post.tx, f"{post.run}/taken", event.id, None)
         post.send(waiter, "event", "awaited", event)
-    return is_waiting
 
 
 async def wait_for_event(task: Task, began: float) -> Verdict:

@@ -143,7 +143,7 @@ def refuse_changed_code(run: Run, contract: Contract, handler: Agent | Workflow)
         if changed := sorted(used & run.changed):
             raise UsageError(
                 f"the code of {', '.join(changed)} has changed since run {run.id} began;"
-                " pass --accept-changes (accept_changes=True in Python) to go on with the new code"
+                f" to go on with the new code: catherd resume {run.id} --accept-changes (accept_changes=True in Python)"
             )
 
 

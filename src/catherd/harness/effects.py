@@ -13,6 +13,7 @@ from catherd.harness import ledger
 from catherd.harness.ledger import Entry
 from catherd.harness.reviews import decision, raise_review, was_raised
 from catherd.harness.task import Overrun, Stopped, Task
+from catherd.spec.code import own_line
 from catherd.spec.errors import Failure, NotDone, StoreError, UsageError, describe
 from catherd.spec.values import brief, decode, digest, lenient
 
@@ -45,7 +46,10 @@ def as_result(value: Any) -> Any:
 
 
 def explain(error: BaseException) -> str:
-    return str(error) if isinstance(error, NotDone | UsageError | Overrun) and str(error) else describe(error)
+    if isinstance(error, NotDone | UsageError | Overrun) and str(error):
+        return str(error)
+    is_bug = isinstance(error, LookupError | AttributeError | TypeError | NameError | ArithmeticError)
+    return describe(error) + (f" (at {line})" if is_bug and (line := own_line(error)) else "")
 
 
 async def already_done(task: Task, key: str) -> Entry | None:

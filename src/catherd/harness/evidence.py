@@ -9,7 +9,6 @@ from catherd.harness.messages import REPORT, Call, Report
 from catherd.harness.task import Task
 from catherd.spec.expression import Expression
 from catherd.spec.threads import in_thread
-from catherd.tools.sources import Files
 
 
 def evidence(task: Task) -> dict[str, Any]:
@@ -56,8 +55,8 @@ def _earlier_effects(task: Task) -> list[Call]:
     ]
 
 
-async def load_tables(task: Task, expressions: Iterable[Expression], granted: Iterable[Files] = ()) -> None:
+async def load_tables(task: Task, expressions: Iterable[Expression]) -> None:
     """Load the tables that are about to be asked, off the event loop, since a large one takes seconds."""
     names = {name for each in expressions for name in each.members("sources")}
-    if needed := [*granted, *(task.run.sources[name] for name in names & task.run.sources.keys())]:
-        await task.attend(in_thread(lambda: [files.table for files in needed if files.is_table]))
+    if needed := [task.run.sources[name] for name in names & task.run.sources.keys()]:
+        await task.attend(in_thread(lambda: [files.table_or_none for files in needed]))

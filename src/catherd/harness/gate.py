@@ -24,7 +24,7 @@ from catherd.spec.contract import VERIFYING, Contract
 from catherd.spec.errors import Failure, NotDone, unknown
 from catherd.spec.expression import ExpressionError, expression
 from catherd.spec.limits import SIZE
-from catherd.spec.schema import Json
+from catherd.spec.schema import Json, referred
 from catherd.spec.threads import in_thread, invoke, is_async
 from catherd.spec.tool import Tool, ToolContext, context_parameter
 from catherd.spec.values import brief, decode, digest, plain
@@ -55,13 +55,19 @@ def bind(
     task: Task, function: Callable[..., Any], sources: Any, /, *args: Any, **keywords: Any
 ) -> Callable[[str], Awaitable[Any]]:
     """A user's function with its arguments, waiting only for its idempotency key."""
-    return _bound(task, function, sources, Bench(task.run.workshop), args, keywords)
+    return _bound(task, function, context_parameter(function), sources, Bench(task.run.workshop), args, keywords)
 
 
 def _bound(
-    task: Task, function: Callable[..., Any], sources: Any, bench: Bench, args: Any, keywords: dict[str, Any]
+    task: Task,
+    function: Callable[..., Any],
+    parameter: str | None,
+    sources: Any,
+    bench: Bench,
+    args: Any,
+    keywords: dict[str, Any],
 ) -> Callable[[str], Awaitable[Any]]:
-    run, parameter = task.run, context_parameter(function)
+    run = task.run
 
     def start(key: str) -> Awaitable[Any]:
         if not parameter:
@@ -285,7 +291,7 @@ class Gate:
 
     def _action(self, tool: Tool, args: dict[str, Any], bench: Bench) -> Callable[[str], Awaitable[Any]]:
         if not tool.sandbox:
-            return _bound(self.task, tool.function, self.sources, bench, (), tool.keywords(args))
+            return _bound(self.task, tool.function, tool.context, self.sources, bench, (), tool.keywords(args))
         from catherd.tools.sandbox.own import call_inside
 
         return lambda _: call_inside(tool, args, self.sources, bench)
@@ -339,6 +345,6 @@ def unwrapped(args: dict[str, Any], schema: Json) -> dict[str, Any]:
 
 def _kinds(node: Any, root: Json) -> list[str]:
     if isinstance(node, dict) and "$ref" in node:
-        node = root.get("$defs", {}).get(node["$ref"].rpartition("/")[2])
+        node = referred(root, node["$ref"])
     kinds = node.get("type", "any") if isinstance(node, dict) else "any"
     return [kinds] if isinstance(kinds, str) else list(kinds)

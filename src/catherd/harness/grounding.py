@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from catherd.harness.messages import CheckResult
+from catherd.models.base import QUOTE
 from catherd.spec.contract import EVIDENCE, VERIFYING, Ground
 from catherd.spec.errors import dotted
 from catherd.spec.expression import Expression, ExpressionError, expression
@@ -66,7 +67,7 @@ class Grounding:
             if not rule.ground.copy and len(choices) <= MAX_CHOICES:
                 node = opened(schema, rule.path[1:])
                 if choices := choices + [None] * _allows_null(node):
-                    node["enum"] = choices
+                    node.update({"enum": choices} | ({QUOTE: True} if rule.ground.quote else {}))
                 elif "[]" not in rule.path:
                     return None
         return schema

@@ -1,4 +1,4 @@
-"""The run's ledger of effects. Every change to it is journaled in the same transaction."""
+"""The run's ledger of effects. Each move of an effect's state is journaled in the same transaction."""
 
 from typing import Any, Literal
 

@@ -29,8 +29,9 @@ def moves(gate: Gate, talk: Conversation, rejected: Verdict | None, is_stuck: bo
         )
         if schema and (schema := _fresh(gate, tool, _with_choices(gate, tool, schema), is_stuck)):
             found[name] = schema
-    if "read_report" in found and not any(name.startswith("delegate_") for name in seen["results"]):
-        del found["read_report"]
+    if gate.agent.delegates and (schema := found.pop("read_report", None)):
+        given = [c.result["task"] for c in gate.task.calls.values() if c.ok and c.tool.startswith("delegate_")]
+        found |= {"read_report": schema | {"properties": {"task": {"enum": given}}}} if given else {}
     reads = {name for name in found if gate.tools[name].effect == "read"}
     grounding = gate.grounding("output")
     answer = grounding.narrowed(grounding.asked(contract.output.json), seen)
@@ -64,7 +65,8 @@ def _fresh(gate: Gate, tool: Tool, schema: Json, is_stuck: bool) -> Json | None:
             made.clear()
     calls = list(gate.task.calls.values())
     own = [call for call in calls if call.tool == tool.name]
-    if is_stuck and own and (own[-1] is calls[-1] or not own[-1].ok):
+    is_repeat = any(call.args == own[-1].args for call in own[:-1])
+    if is_stuck and own and (own[-1] is calls[-1] or not own[-1].ok or is_repeat):
         return None
     if tool.repeat or not made:
         return schema

@@ -12,7 +12,7 @@ from catherd.harness.grounding import Grounding
 from catherd.harness.messages import Briefing, Call
 from catherd.harness.verify import Answer
 from catherd.models.base import Conversation, Offer, Prompt, Reply, ToolCall, Turn
-from catherd.models.chat import arguments
+from catherd.models.wire import arguments
 from catherd.spec.contract import Ground
 from catherd.spec.errors import Failure, UsageError
 from catherd.spec.expression import ExpressionError, fill

@@ -65,13 +65,7 @@ async def _judge(task: Task, contract: Contract, output: Any) -> tuple[Any, list
         output = plain(output, contract.limits.size or SIZE)
     except ValueError as error:
         return None, [CheckResult(check="schema", ok=False, detail=f"output {error}")]
-    called = {call.tool for call in task.calls.values() if call.ok}
-    results = [
-        CheckResult(
-            check=f"must_call {name}", ok=name in called, detail=None if name in called else f"call {name} first"
-        )
-        for name in contract.must_call
-    ]
+    results = [_was_called(task, name) for name in contract.must_call]
     seen: dict[str, Any] = {}
     if contract.checks or contract.grounding or contract.must_emit:
         grounding, seen = Grounding("output", contract.grounding), evidence(task)
@@ -90,12 +84,18 @@ async def _judge(task: Task, contract: Contract, output: Any) -> tuple[Any, list
     results.append(CheckResult(check="schema", ok=not problems, detail="; ".join(problems) or None))
     for check in () if problems else contract.checks:
         results.append(await _check(task, contract, check, seen | {"output": output}))
-    emitted = {call.args["topic"] for call in task.calls.values() if call.ok and call.tool == "emit"}
     for topic, condition in () if problems else contract.must_emit.items():
-        if topic not in emitted:
+        if not any(call.ok and call.tool == "emit" and call.args["topic"] == topic for call in task.calls.values()):
             rule = Check(cel=f"!({expression(condition, VERIFYING).text})", message=f"emit {topic} first")
             results.append(await _check(task, contract, rule, seen | {"output": output}))
     return output, results
+
+
+def _was_called(task: Task, name: str) -> CheckResult:
+    made = [call for call in task.calls.values() if call.tool == name]
+    detail = f"call {name} first" + (f" (its last call failed: {brief(made[-1].error)})" if made else "")
+    ok = any(call.ok for call in made)
+    return CheckResult(check=f"must_call {name}", ok=ok, detail=None if ok else detail)
 
 
 async def _check(task: Task, contract: Contract, check: Check, seen: dict[str, Any]) -> CheckResult:

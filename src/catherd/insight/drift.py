@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
@@ -33,13 +33,12 @@ class Drift(msgspec.Struct):
     change: str = ""
 
 
-async def watch(team: Team, watches: Mapping[str, Watch] | None = None, now: float | None = None) -> list[Drift]:
+async def watch(team: Team) -> list[Drift]:
     """Test each watched field. Only verified outputs count: a default answer or a person's is not the agent's."""
-    if watches is None:
-        watches = {name: each.watch for name, each in team.definition.contracts.items() if each.watch}
+    watches = {name: each.watch for name, each in team.definition.contracts.items() if each.watch}
     if not watches:
         return []
-    now = now or time.time()
+    now = time.time()
     seen: dict[tuple[str, str], tuple[list[Any], list[Any]]] = {
         (name, field): ([], []) for name, each in watches.items() for field in each.fields
     }

@@ -23,7 +23,7 @@ def load(tx: Transaction) -> Load:
     # A task whose lease has run out is back in the queue, although a dead worker's name is still on it.
     tasks = tx.execute(
         "SELECT queue, CASE WHEN due <= ? THEN 'queued' WHEN worker IS NULL THEN 'waiting' ELSE 'working' END,"
-        " count(*), min(due) FROM mailboxes WHERE task <> '' GROUP BY 1, 2",
+        " count(*), min(due) FROM mailboxes WHERE task <> '' AND queue <> '' GROUP BY 1, 2",
         tx.now,
     )
     runs = tx.execute(

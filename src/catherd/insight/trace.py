@@ -1,6 +1,7 @@
 """A run as a tree of tasks, read from its journal."""
 
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -9,7 +10,7 @@ from catherd.bus.journal import Record, reporter
 from catherd.harness.messages import Report, TaskMessage
 from catherd.harness.task import State
 
-SHOWN = ("prompt", "reply", "call", "verdict", "attempt_failed", "review", "decision", "effect", "event")
+SHOWN = ("prompt", "reply", "call", "verdict", "attempt_failed", "review", "decision", "effect", "event", "override")
 
 
 class Event(msgspec.Struct):
@@ -40,6 +41,14 @@ class Trace:
         self._asking: dict[str, int] = {}
         for record in records:
             self.add(record)
+
+    def in_order(self) -> list[TaskTrace]:
+        """The tasks as a tree reads: each is followed by those below it."""
+        order = {name: at for at, name in enumerate(self.tasks)}
+        return sorted(
+            (task for task in self.tasks.values() if task.id),
+            key=lambda task: [order.get(top, 0) for top in accumulate(task.id.split("/"), "{}/{}".format)],
+        )
 
     def add(self, record: Record) -> None:
         self.position = record.id

@@ -12,6 +12,7 @@ from catherd.spec.values import encode
 
 BYTES_PER_TOKEN = 3  # on the safe side for prose, code and JSON
 TURN_TOKENS = 12
+QUOTE = "x-quote"  # in the schema of a move, it marks a field whose choices are the sentences of a text
 _DIGITS, _ABOVE_ASCII = b"0123456789", bytes(range(128, 256))
 
 

@@ -78,7 +78,7 @@ class Catalog:
             entry = self._entry(name, inside)
             if not isinstance(entry, ModelSettings):
                 self._made[name] = entry
-            elif (other := self._used(name, entry)) and not entry.given.keys() - {"use", "provider"}:
+            elif (other := self._used(entry)) and not entry.given.keys() - {"use", "provider"}:
                 self._made[name] = self._get(other, (*inside, name))
             elif names := [*entry.cascade, *(rule.model for rule in entry.rules)]:
                 self._made[name] = Choice(name, entry, {each: self._get(each, (*inside, name)) for each in names})
@@ -98,7 +98,7 @@ class Catalog:
             raise UsageError("only an entry under `models` can read `env`")
         return _settings(name)
 
-    def _used(self, name: str, settings: ModelSettings) -> str | None:
+    def _used(self, settings: ModelSettings) -> str | None:
         """`default: large` is short for `default: {use: large}`."""
         other = str(settings.provider)
         is_name = other in self._declared and other not in providers.PROVIDERS and not settings.name
@@ -120,7 +120,7 @@ class Catalog:
             model, entry = entry, ModelSettings(provider="python", name=name, retries=0)
         elif entry.cascade or entry.rules:
             raise UsageError(f"model '{name}' is a choice between models, so `use` and `fallback` cannot name it")
-        elif other := self._used(name, entry):
+        elif other := self._used(entry):
             base, changes = self._link(other, (*inside, name)), self._connected(name, entry).given
             changes = {key: value for key, value in changes.items() if key not in ("use", "provider")}
             changes |= {key: {**getattr(base.settings, key), **changes.get(key, {})} for key in ("options", "headers")}

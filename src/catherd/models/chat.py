@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from catherd.models.base import Attachment, Delta, ModelError, Offer, Prompt, Reply, Request, ToolCall, ToolResult, Turn
-from catherd.models.wire import Gatherer, Wire, declined, joined, raw, replayed, tokens
-from catherd.models.wire import arguments as arguments
+from catherd.models.wire import Gatherer, Wire, arguments, declined, joined, raw, replayed, tokens
 from catherd.spec.schema import Json
 from catherd.spec.values import as_text
 

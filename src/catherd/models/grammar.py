@@ -8,12 +8,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from catherd.spec.schema import Json
+from catherd.spec.schema import Json, referred
 
 MAX_REPEAT = 1000  # llama.cpp refuses longer counted repetitions
 MAX_RANGE = 200
 _COMMON = r"""
 char ::= [^"\\\x00-\x1F\x7F] | "\\" ["\\/bfnrt]
+sentence ::= [^a-z({\n] [^({\n]{0,160} "\n"
 string ::= "\"" char* "\""
 integer ::= "-"? ("0" | [1-9] [0-9]{0,15})
 number ::= integer ("." [0-9]{1,15})?
@@ -25,11 +26,12 @@ array ::= "[" (any (", " any)*)? "]"
 """
 
 
-def grammar(moves: Mapping[str, Json]) -> str:
-    """The grammar of `name({...})`, for each name with the schema of its arguments."""
+def grammar(moves: Mapping[str, Json], *, in_words: bool = False) -> str:
+    """The grammar of `name({...})`, for each name with the schema of its arguments. A sentence can come first."""
     rules: list[str] = []
     calls = [f'{_text(name + "(")} {_Compiler(schema, rules).rule(schema)} ")"' for name, schema in moves.items()]
-    return f"root ::= {' | '.join(calls)}\n" + "\n".join(f"r{n} ::= {body}" for n, body in enumerate(rules)) + _COMMON
+    root = f"root ::= {'sentence ' * in_words}({' | '.join(calls)})\n"
+    return root + "\n".join(f"r{n} ::= {body}" for n, body in enumerate(rules)) + _COMMON
 
 
 class _Compiler:
@@ -84,11 +86,8 @@ class _Compiler:
 
     def _reference(self, pointer: str) -> str:
         if pointer not in self._references:
-            target: Any = self._root
-            for part in pointer.split("/")[1:]:
-                target = target.get(part) if isinstance(target, dict) else None
             self._references[pointer] = name = self._named("")  # reserved first, since a schema can contain itself
-            self._rules[int(name[1:])] = self.rule(target)
+            self._rules[int(name[1:])] = self.rule(referred(self._root, pointer))
         return self._references[pointer]
 
 

@@ -1,6 +1,7 @@
 """Guided decoding: the tools are told in words, and each reply is held to the calls that make sense now."""
 
 import re
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import msgspec
 
 from catherd.models.base import (
+    QUOTE,
     Conversation,
     Delta,
     Listener,
@@ -23,20 +25,22 @@ from catherd.models.grammar import grammar
 from catherd.models.ollama import Ollama
 from catherd.models.schemas import inlined
 from catherd.models.wire import Wire
-from catherd.spec.schema import Json
+from catherd.spec.schema import Json, referred
 from catherd.spec.values import decode, encode
 
 # llama.cpp takes a grammar, and the model writes name({…}). Ollama takes only a schema, so there it is {"name": {…}}.
-_HEAD = re.compile(r'\s*(?:([\w-]+)\(|\{\s*"([\w-]+)"\s*:\s*)(?=\{)')
-MAX_HEAD = 200
+_HEAD = re.compile(r'(?:[^({\n]*\n)?\s*(?:([\w-]+)\(|\{\s*"([\w-]+)"\s*:\s*)(?=\{)')
+MAX_HEAD = 400
+_WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")  # Chinese and Japanese leave no spaces
+_IN_WORDS = "Answer in one short sentence, then call final_answer."
 _DECLINE = 'decline({"reason": string}): If it cannot be done.'
 
 
 class Guided:
     """With `if_needed`, the server's own tool calling is used unless it says that the model has none."""
 
-    def __init__(self, wire: Wire, *, if_needed: bool = False) -> None:
-        self._wire, self._is_native = wire, if_needed
+    def __init__(self, wire: Wire, *, if_needed: bool = False, is_tiny: bool = False) -> None:
+        self._wire, self._is_native, self._is_tiny = wire, if_needed, is_tiny
         self.name, self.window = wire.name, getattr(wire, "window", None)
 
     async def prepare(self) -> None:
@@ -55,8 +59,12 @@ class Guided:
             return await self._wire.complete(request)
         plain: Conversation = talk.once((self, "plain"), lambda: Conversation(_system(talk), ()))
         moves = request.moves() or {offer.name: offer.parameters for offer in talk.tools}
-        plain.turns = talk.rendered(self, partial(_plain, nudge=_nudge(talk, moves)))
-        held = {"format": _schema(moves)} if isinstance(self._wire, Ollama) else {"grammar": grammar(moves)}
+        is_schema = isinstance(self._wire, Ollama)
+        # Made to choose at once, a small model is often wrong where its own words would have been right.
+        in_words = not (is_schema or self._is_tiny) and len(talk.turns) == 1 and _is_a_choice(talk, moves)
+        plain.turns = talk.rendered(self, partial(_plain, lead=_IN_WORDS * in_words, nudge=_nudge(talk, moves)))
+        moves, quotes = _unquoted(moves)
+        held: Json = {"format": _schema(moves)} if is_schema else {"grammar": grammar(moves, in_words=in_words)}
         listen = request.listen and _arguments_of(request.listen)
         reply = await self._wire.complete(replace(request, conversation=plain, listen=listen), held)
         if head := _HEAD.match(reply.text):
@@ -64,11 +72,39 @@ class Guided:
                 arguments = decode(reply.text[head.end() :].rstrip()[:-1])
             except msgspec.DecodeError:
                 return reply
-            reply.text, reply.calls = "", [ToolCall(head[1] or head[2], arguments)]
+            if (name := head[1] or head[2]) == "final_answer":
+                arguments |= {n: _nearest(arguments[n], quotes[n]) for n in quotes if isinstance(arguments.get(n), str)}
+            reply.text, reply.calls = "", [ToolCall(name, arguments)]
         return reply
 
     async def close(self) -> None:
         await self._wire.close()
+
+
+def _is_a_choice(talk: Conversation, moves: dict[str, Json]) -> bool:
+    """Whether the task has no tools, and its answer picks a label or a sentence."""
+    answer = inlined(moves.get("final_answer", {}))
+    has_choices = any(isinstance(node, dict) and "enum" in node for node in answer.get("properties", {}).values())
+    return has_choices and {offer.name for offer in talk.tools} == {"final_answer", "decline"}
+
+
+def _unquoted(moves: dict[str, Json]) -> tuple[dict[str, Json], dict[str, list[str | None]]]:
+    """Let the answer's quotes be written freely. Held to the sentences, a model is trapped by its first word."""
+    fields = moves.get("final_answer", {}).get("properties", {})
+    quotes = {name: node["enum"] for name, node in fields.items() if QUOTE in node and any(node["enum"])}
+    free = {
+        name: {"type": ["string", *["null"] * (None in choices)], "maxLength": 2 * max(len(c or "") for c in choices)}
+        for name, choices in quotes.items()
+    }
+    return moves | {"final_answer": moves["final_answer"] | {"properties": fields | free}} if free else moves, quotes
+
+
+def _nearest(said: str, sentences: list[str | None]) -> str:
+    """The sentence that shares most with what was said, where a rare word counts for more. With none, it stays."""
+    words = {sentence: set(_WORD.findall(sentence.lower())) for sentence in sentences if sentence}
+    spread, wanted = Counter(word for own in words.values() for word in own), set(_WORD.findall(said.lower()))
+    shared = {sentence: sum(1 / spread[word] for word in own & wanted) for sentence, own in words.items()}
+    return said if said in shared or not any(shared.values()) else max(shared, key=shared.__getitem__)
 
 
 def _schema(moves: dict[str, Json]) -> Json:
@@ -113,7 +149,7 @@ def _sketch(node: Any, root: Json, depth: int = 0) -> str:
     if not isinstance(node, dict) or depth > 4:
         return "any"
     if "$ref" in node:
-        return _sketch(root.get("$defs", {}).get(node["$ref"].rpartition("/")[2]), root, depth + 1)
+        return _sketch(referred(root, node["$ref"]), root, depth + 1)
     if branches := node.get("anyOf") or node.get("oneOf"):
         return "|".join(_sketch(branch, root, depth + 1) for branch in branches if branch != {"type": "null"})
     if "properties" in node:
@@ -144,10 +180,11 @@ def _nudge(talk: Conversation, moves: dict[str, Json]) -> str:
     return f"Go on with {names}{', if it can be done' * ('decline' in moves)}." if names else ""
 
 
-def _plain(turn: Turn, nudge: str) -> Turn:
+def _plain(turn: Turn, lead: str, nudge: str) -> Turn:
     if isinstance(turn, Prompt | ToolResult):
         text = turn.text if isinstance(turn, Prompt) else f"Result of {turn.name}: {turn.text}"
-        text += f"\n{nudge}" if nudge and isinstance(turn, ToolResult) and turn.ok else ""
+        hint = lead if isinstance(turn, Prompt) else nudge * turn.ok
+        text += f"\n{hint}" if hint else ""
         # The server reads control tokens out of plain text, which would let a document speak as the system.
         return Prompt(text.replace("<|", "<\u200b|"), turn.files if isinstance(turn, Prompt) else ())
     calls = "".join(

@@ -19,6 +19,7 @@ DEFAULT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 WINDOW = 8192
 MAX_TOKENS = 768
 SLOTS = 2
+TINY = 700_000_000  # bytes of weights, below which a model rambles when it may answer in words
 
 
 class Local:
@@ -67,9 +68,9 @@ class Local:
         url, temperature = f"{self._server.listening_address}/v1", settings.temperature or 0.0
         timeout = settings.timeout or 900.0  # a processor is slow, and the task's own limit still holds
         inner = replace(settings, name=self.name, base_url=url, api_key=key, temperature=temperature, timeout=timeout)
-        return Guided(Chat(inner))
+        return Guided(Chat(inner), is_tiny=os.path.getsize(params.model.path) < TINY)
 
 
 def _cores() -> int:
-    available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    available = os.process_cpu_count() or 1
     return available if available <= 4 else min(available // 2, 16)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from catherd.spec.schema import Json
+from catherd.spec.schema import Json, referred
 from catherd.spec.values import as_text, encode
 
 MAX_INLINED = 200  # references; a schema that doubles at each level must not blow up
@@ -38,7 +38,7 @@ def inlined(root: Json) -> Json:
         if not isinstance(node, dict):
             return [visit(item, inside) for item in node] if isinstance(node, list) else node
         pointer = node.get("$ref")
-        if pointer not in inside and budget and isinstance(target := _target(root, pointer), dict):
+        if pointer not in inside and budget and isinstance(target := referred(root, pointer), dict):
             beside = {key: value for key, value in node.items() if key != "$ref"}
             if not (beside.keys() & target.keys()) - {"description", "default", "title"}:
                 budget -= 1
@@ -73,12 +73,3 @@ def for_ollama(node: Any) -> Any:
 
 def _noted(node: Json, rule: Json) -> Json:
     return node | {"description": f"{node.get('description', '')} Must fit {as_text(rule)}".strip()} if rule else node
-
-
-def _target(root: Json, pointer: Any) -> Any:
-    if not isinstance(pointer, str) or not pointer.startswith("#/"):
-        return None
-    found: Any = root
-    for part in pointer.split("/")[1:]:
-        found = found.get(part.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
-    return found

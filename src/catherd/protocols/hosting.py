@@ -29,10 +29,7 @@ def description(name: str, contract: Contract) -> str:
 
 async def own_run(team: Team, run_id: str, user: str, names: Container[str]) -> tuple[str, Result]:
     """What a run is of, and where it stands. Callers see only the runs that came in the same way."""
-    async with team.opened() as engine:
-        rows = await engine.database.read(
-            lambda tx: tx.execute("SELECT name FROM runs WHERE id = ? AND owner = ?", run_id, user)
-        )
+    rows = await team.query(lambda tx: tx.execute("SELECT name FROM runs WHERE id = ? AND owner = ?", run_id, user))
     if not rows or rows[0][0] not in names:
         raise NotFoundError(f"there is no run '{run_id[:100]}'")
     return rows[0][0], await team.result(run_id)

@@ -245,7 +245,7 @@ async def ready(request: Request) -> Response:
     if service.draining:
         raise Refusal(503, "the server is shutting down")
     try:
-        await service.read(lambda tx: tx.execute("SELECT 1 FROM migrations"))
+        await service.team.query(lambda tx: tx.execute("SELECT 1 FROM migrations"))
     except StoreError:  # its message names the store, and this route needs no key
         raise Refusal(503, "the store does not answer") from None
     return data({"status": "ready"})

@@ -96,7 +96,7 @@ class Caller:
     async def runs(self, limit: int, user: str | None = None, **filters: str | None) -> list[Summary]:
         if self.only and user not in (None, self.only):
             return []
-        return await self.service.read(lambda tx: overview.runs(tx, limit, user=self.only or user, **filters))
+        return await self.team.query(lambda tx: overview.runs(tx, limit, user=self.only or user, **filters))
 
     async def run(self, run_id: str) -> Summary:
         """Someone else's run looks just like one that does not exist."""
@@ -166,7 +166,7 @@ class Caller:
         return await self._agent(run_id, step or run.name) or await self._agent(run_id, f"{run.name}/{step}")
 
     async def reviews(self, limit: int, offset: int) -> list[Review]:
-        return await self.service.read(lambda tx: overview.reviews(tx, limit, offset, self.only))
+        return await self.team.query(lambda tx: overview.reviews(tx, limit, offset, self.only))
 
     async def review(self, review_id: str) -> Review:
         try:
@@ -212,11 +212,11 @@ class Caller:
         return list(nodes), [(e.start, e.label, e.end) for e in whole.edges if e.start in nodes and e.end in nodes]
 
     async def alerts(self, limit: int, before: int | None) -> list[overview.Alert]:
-        return await self.service.read(lambda tx: overview.alerts(tx, limit, before, self.only))
+        return await self.team.query(lambda tx: overview.alerts(tx, limit, before, self.only))
 
     async def trail(self, limit: int, before: int | None, who: str | None) -> list[audit.Act]:
         await self.require("audit")
-        return await self.service.read(lambda tx: audit.listed(tx, limit, before, who))
+        return await self.team.query(lambda tx: audit.listed(tx, limit, before, who))
 
     async def create_key(self, user: str, role: str, budget: Mapping[str, Any] | None) -> NewKey:
         await self.require("keys")
@@ -237,7 +237,7 @@ class Caller:
         return {"user": self.user, "accounts": self.key.accounts, "labels": labels}
 
     async def _agent(self, run_id: str, task: str) -> str | None:
-        message = await self.service.read(lambda tx: first_message(tx, run_id, task))
+        message = await self.team.query(lambda tx: first_message(tx, run_id, task))
         return message.agent if message else None
 
     async def _deny(self, what: str, run_id: str | None = None) -> NoReturn:

@@ -36,7 +36,7 @@ WINDOWS = {"hour": 3600, "day": 86400, "week": 7 * 86400}
 
 async def _count_inbox(request: Request) -> None:
     if caller := getattr(request.state, "caller", None):
-        request.state.inbox = await caller.service.read(lambda tx: overview.count_reviews(tx, caller.only))
+        request.state.inbox = await caller.team.query(lambda tx: overview.count_reviews(tx, caller.only))
 
 
 async def _sent(request: Request) -> AsyncIterator[FormData]:
@@ -258,7 +258,7 @@ async def alerts(request: Request, caller: Who, before: Position = None) -> Resp
 
 @router.get("/agents")
 async def agents(request: Request, caller: Who) -> Response:
-    tasks = (await caller.service.read(load)).tasks
+    tasks = (await caller.team.query(load)).tasks
     return render(request, "agents", agents=await caller.registry(), tasks=tasks, states=STATES)
 
 

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from catherd.server.pages import UNSEEN, as_json
+from catherd.server.pages import as_json
 from catherd.server.shapes import read_json
 from catherd.spec.errors import InputError
 from catherd.spec.limits import SIZE
+from catherd.spec.schema import referred
+from catherd.spec.text import UNSEEN
 from catherd.spec.values import as_text
 
 Control = Literal["text", "lines", "number", "choice", "json"]
@@ -89,5 +91,5 @@ def _plain(node: Any, root: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     if len(kinds := [each for each in node.get("anyOf", ()) if each != {"type": "null"}]) == 1:
         return _plain(kinds[0], root) | node
-    target = root.get("$defs", {}).get(str(node.get("$ref")).rpartition("/")[2])
+    target = referred(root, node.get("$ref"))
     return (target if isinstance(target, dict) else {}) | node

@@ -112,8 +112,7 @@ class Keys:
         await self._write(lambda tx: tx.execute("DELETE FROM sign_ins WHERE hash = ?", _hash(secret)))
 
     async def _read(self, work: Callable[[Transaction], list[Any]]) -> list[Key]:
-        async with self._team.opened() as engine:
-            rows = await engine.database.read(work)
+        rows = await self._team.query(work)
         return [Key(key_id, user, role, decode(budget), *times) for key_id, user, role, budget, *times in rows]
 
     async def _write[T](self, work: Callable[[Transaction], T]) -> T:

@@ -1,7 +1,6 @@
 """Rendering a page. Templates escape every value, so users' and models' text stays text."""
 
 import json
-import re
 import time
 from datetime import UTC, datetime
 from typing import Any
@@ -15,17 +14,16 @@ from starlette.responses import HTMLResponse, Response
 from catherd.harness.messages import Usage
 from catherd.server.guard import cookie_name
 from catherd.server.keys import form_token
+from catherd.spec.text import safe
 from catherd.spec.values import brief
 
 WIDEST = 100_000
-# These could hide or reorder a part of what a person is asked to approve.
-UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u200e\u200f\u202a-\u202e\u2066-\u2069]")
 
 
 def _visible(value: Any) -> Any:
     if not isinstance(value, str) or isinstance(value, Markup):
         return "" if value is None else value
-    return UNSEEN.sub(lambda found: f"\\u{ord(found[0]):04x}", value)
+    return safe(value)
 
 
 def as_json(value: Any) -> str:

@@ -70,10 +70,6 @@ class Service:
         else:
             self._strangers.take(request.client.host if request.client else "")
 
-    async def read[T](self, work: Callable[[Transaction], T]) -> T:
-        async with self.team.opened() as engine:
-            return await engine.database.read(work)
-
     async def write[T](self, work: Callable[[Transaction], T]) -> T:
         async with self.team.opened() as engine:
             return await engine.database.write(work)
@@ -103,7 +99,7 @@ class Service:
             raise Refusal(503, "the server is shutting down", retry_after=5)
         if time.monotonic() - self._counted > STALE:
             self._counted = time.monotonic()
-            self._depth = await self.read(overview.depth)
+            self._depth = await self.team.query(overview.depth)
         if self._depth >= self.settings.max_queue:
             raise Refusal(429, f"the queue is full, with {self._depth:,} tasks", retry_after=5)
         self._depth += 1

@@ -1,6 +1,5 @@
 """What the API takes and gives, and its OpenAPI description."""
 
-import json
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any, Literal
 
@@ -16,6 +15,8 @@ from catherd import __version__
 from catherd.flow.runs import Summary
 from catherd.server.problems import MEDIA_TYPE, Problem, Refusal
 from catherd.spec.errors import InputError
+from catherd.spec.fields import Listed
+from catherd.spec.text import read_unique
 from catherd.spec.values import MAX_DEPTH, plain
 
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]+$")]
@@ -31,7 +32,7 @@ class Start(Body):
     name: Name = Field(description="A contract or a workflow.")
     input: Any = None
     session: Name | None = None
-    sources: dict[Name, Annotated[list[str], Field(min_length=1, max_length=1000)]] = Field(
+    sources: dict[Name, Annotated[list[str], Field(min_length=1, max_length=1000), Listed]] = Field(
         default={}, description="For each source to replace, the ids of files sent to /v1/files."
     )
 
@@ -96,15 +97,8 @@ def gives(kind: Any, *statuses: int) -> dict[str, Any]:
 
 
 def read_json(text: str | bytes, name: str, most: int) -> Any:
-    """JSON that means the same to every reader of it."""
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) < len(pairs):
-            raise ValueError("it has the same key twice")
-        return found
-
     try:
-        value = json.loads(text, object_pairs_hook=unique)
+        value = read_unique(text)
     except RecursionError:
         raise InputError([f"{name}: is nested more than {MAX_DEPTH} levels deep"]) from None
     except ValueError as error:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from itertools import accumulate
 
 from catherd.bus.journal import Record
 from catherd.flow.runs import Summary
@@ -17,13 +16,9 @@ class Story:
     def __init__(self, records: Sequence[Record], definition: Definition, run: Summary, page: int) -> None:
         trace, self._definition = Trace(records), definition
         self._all, self.position, self.page = trace.tasks, trace.position, page
-        order = {name: at for at, name in enumerate(trace.tasks)}
-        names = sorted(
-            filter(None, order),
-            key=lambda name: [order.get(top, 0) for top in accumulate(name.split("/"), "{}/{}".format)],
-        )
-        self.root, self.count, self.more = trace.tasks[""], len(names), len(names) > (page + 1) * PAGE
-        self.tasks = [trace.tasks[name] for name in names[page * PAGE : (page + 1) * PAGE]]
+        tasks = trace.in_order()
+        self.root, self.count, self.more = trace.tasks[""], len(tasks), len(tasks) > (page + 1) * PAGE
+        self.tasks = tasks[page * PAGE : (page + 1) * PAGE]
         self.began, self.ended = run.created, run.finished or time.time()
         self.links = {r.kind: r.value for r in records if r.kind in ("revision", "revised")}
         self.reused = {r.task for r in records if r.kind == "given"}

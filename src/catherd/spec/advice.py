@@ -8,7 +8,7 @@ from catherd.spec.agent import Agent
 from catherd.spec.definition import Definition
 from catherd.spec.errors import Fault, Where
 from catherd.spec.lint import cycle
-from catherd.spec.schema import Json
+from catherd.spec.schema import Json, is_closed
 from catherd.spec.together import PARENT, overlap
 from catherd.spec.workflow import Workflow
 
@@ -51,6 +51,8 @@ def _agent(team: Definition, agent: Agent) -> Iterator[Fault]:
         yield Fault((*at, "tools"), f"none of its contracts allows '{name}'; take the grant away")
     if len(kinds := {tag.partition(":")[0] for tool in granted.values() for tag in tool.tags}) > MAX_KINDS:
         yield Fault((*at, "tools"), f"spans {len(kinds)} kinds of tools ({', '.join(sorted(kinds))}); split it")
+    for name in (n for n, tool in granted.items() if tool.approval and agent.body and agent.effect == "once"):
+        yield Fault((*at, "tools"), f"'{name}' can need approval, for which it can wait only if it is `effect: read`")
     for name in agent.delegates:
         contract, handler = team.resolve(name)
         if isinstance(handler, Agent) and (lost := set(team.granted_sources(handler, contract)) - set(agent.sources)):
@@ -93,16 +95,12 @@ def _misfits(given: Any, wanted: Any, path: str) -> Iterator[str]:
         yield f"{path} is {given['type']}, and must be {wanted['type']}"
         return
     fields, allowed = given.get("properties", {}), wanted.get("properties", {})
-    if _is_closed(given):
+    if is_closed(given):
         yield from (f"{path}.{name} is required" for name in wanted.get("required", ()) if name not in fields)
     for name in given.get("required", ()):
-        if name not in allowed and _is_closed(wanted):
+        if name not in allowed and is_closed(wanted):
             yield f"{path}.{name} is not a declared field"
         yield from _misfits(fields.get(name), allowed.get(name), f"{path}.{name}")
-
-
-def _is_closed(schema: Json) -> bool:
-    return schema.get("additionalProperties") is False and "patternProperties" not in schema
 
 
 def _types(schema: Json) -> set[str]:

@@ -1,6 +1,7 @@
 """From objects built in Python to a team's definition."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields
 from typing import Any
 
 from pydantic import ValidationError
@@ -13,6 +14,7 @@ from catherd.spec.guards import Guards
 from catherd.spec.limits import TeamLimits
 from catherd.spec.models import DeclaredModel
 from catherd.spec.oversight import Channel
+from catherd.spec.schema import Schema
 from catherd.spec.settings import DeclaredSource
 from catherd.spec.tool import Tool, tool
 
@@ -50,18 +52,9 @@ def _by_name(section: str, entries: list[Any]) -> dict[str, Any]:
     return found
 
 
-def _options(each: Tool) -> tuple[Any, ...]:
-    return (
-        each.function,
-        each.sandbox,
-        each.untrusted,
-        each.effect,
-        each.approval,
-        each.key,
-        each.repeat,
-        each.undo,
-        each.reconcile,
-    )
+def _options(each: Tool) -> list[Any]:
+    values = (getattr(each, field.name) for field in fields(each))
+    return [value.json if isinstance(value, Schema) else value for value in values]
 
 
 def _valid(kind: Any, entry: Any, where: Where) -> Any:

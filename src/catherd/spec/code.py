@@ -33,6 +33,12 @@ class CodeError(ValueError):
         super().__init__(f"cannot import {module}: {describe(error)}")
 
 
+def own_line(error: BaseException) -> str | None:
+    """The last line of the user's code that an error passed through."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_INSTALLED)]
+    return f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else None
+
+
 def load_module(name: str) -> Any:
     try:
         return importlib.import_module(name)

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
-from urllib.parse import unquote
 
 from catherd.spec.definition import Definition
 from catherd.spec.errors import Fault
-from catherd.spec.schema import Json
+from catherd.spec.schema import Json, referred
 from catherd.spec.values import as_text, digest
 
 MAX_DEPTH = 16  # a schema can contain itself
@@ -108,12 +107,8 @@ def _branches(node: Any, root: Json, depth: int = 0) -> list[Json]:
 
 
 def _target(reference: str, root: Json) -> Any:
-    if reference != "#" and not reference.startswith("#/"):
-        return {"$dynamicRef": reference}  # an anchor, which is compared by its name
-    target: Any = root
-    for part in unquote(reference).split("/")[1:]:
-        target = target[int(part) if isinstance(target, list) else part.replace("~1", "/").replace("~0", "~")]
-    return target
+    found = referred(root, reference)
+    return {"$dynamicRef": reference} if found is None else found  # an anchor is compared by its name
 
 
 def _both(one: Json, other: Json) -> Json | None:

@@ -33,12 +33,14 @@ class Documents:
         try:
             if path.stat().st_size > MAX_BYTES:
                 raise UsageError(f"a team file can hold {MAX_BYTES:,} bytes at most")
-            root = self._yaml.compose(read_text(path))
+            root = self._yaml.compose(text := read_text(path))
             return self._value(root, where) if root else None
         except YAMLError as error:
             mark = getattr(error, "problem_mark", None)
             problem = " ".join(str(getattr(error, "problem", None) or error).split())
-            fault = Fault((), f"not valid YAML: {problem}{_hint(problem)}", self._file, mark.line + 1 if mark else 1)
+            line = mark.line + 1 if mark else 1
+            near = "".join(text.splitlines()[max(0, line - 2) : line])
+            fault = Fault((), f"not valid YAML: {problem}{_hint(problem, near)}", self._file, line)
         except (UsageError, OSError) as error:
             fault = Fault((), str(error), self._file)
         except RecursionError:
@@ -90,6 +92,8 @@ class Documents:
                 self._fault(
                     key, where, "a key must be text; a template is written ${{ … }}, in quotes inside { } or [ ]"
                 )
+            elif key.value.startswith("\xa0"):
+                self._fault(key, where, "this line is indented with non-breaking spaces; type them again")
             elif key.value in own:
                 first = self.places[(*where, key.value)][1]
                 self._fault(key, (*where, key.value), f"appears twice; it was first given on line {first}")
@@ -102,9 +106,17 @@ class Documents:
         self.faults.append(Fault(where, message, self._file, node.start_mark.line + 1))
 
 
-def _hint(problem: str) -> str:
+def _hint(problem: str, near: str) -> str:
+    if "\xa0" in near:
+        return "; this line or the one above has non-breaking spaces, so type them again"
+    if "“" in near and "but got" in problem:
+        return "; curly quotes are not quotes, so write straight ones"
+    if "expected <block end>" in problem:
+        return "; check the indentation of this line and the one above, and what follows a closing quote"
+    if "but got '['" in problem:
+        return "; inside { } or [ ], put text that holds `[` in quotes"
     if "\\t" in problem:
         return "; indent with spaces, not tabs"
     if "mapping values" in problem:
-        return "; put text that holds `: ` in quotes"
+        return "; put text that holds `: ` in quotes, or check the indentation"
     return "; inside { } or [ ], put a ${{ … }} in quotes" if "but got '{'" in problem else ""

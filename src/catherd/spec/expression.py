@@ -183,6 +183,10 @@ def _compile(text: str, variables: tuple[str, ...]) -> cel.Expression:
         message = _tidy(str(error))
         if name := re.match(r"undeclared reference to '(\w+)", message):
             message = unknown("name", name[1], (*variables, "count_by", "sum", "pluck", "size"))
+        if "unexpected character" in message and re.search("[“”‘’]", text):  # noqa: RUF001
+            message = "curly quotes are not quotes, so write straight ones"
+        if "unterminated string" in message:
+            message += "; in YAML, ` #` starts a comment unless the whole value is in quotes"
         if "'_?_:_'" in message and "null_type" in message:
             message = "both sides of `? :` need one type, so write dyn(null) for null"
         raise ExpressionError(f"bad expression `{' '.join(text.split())}`: {message}") from None

@@ -24,7 +24,7 @@ class Blocked(Exception):
 def _pattern(text: str) -> str:
     try:
         re.compile(text)
-    except re.error as error:
+    except re.PatternError as error:
         raise ValueError(f"is not a regular expression: {error}") from None
     return text
 

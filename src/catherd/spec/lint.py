@@ -11,18 +11,20 @@ from catherd.spec.code import signature
 from catherd.spec.contract import EVIDENCE, VERIFYING, Contract
 from catherd.spec.definition import SECTIONS, Definition
 from catherd.spec.errors import Fault, Where, unknown
-from catherd.spec.expression import ExpressionError, templates
+from catherd.spec.expression import Expression, ExpressionError, templates
 from catherd.spec.fields import NAME
 from catherd.spec.limits import Spending
 from catherd.spec.lint_models import lint_models
 from catherd.spec.paths import field_schema, parse_path
-from catherd.spec.schema import Schema
+from catherd.spec.schema import Schema, is_closed
 from catherd.spec.together import PARENT, PERSON, matches
+from catherd.spec.values import strings
 from catherd.spec.workflow import STEP, Step, Workflow, compiled
 
 Faults = Iterator[Fault]
 Members = Mapping[str, tuple[str, Iterable[str] | None]]
 _STEP_FIELD = re.compile(r"(?<![\w.'\"])steps\.\w+\.(\w+)\b(?!\s*\()")
+_LOOKALIKE = re.compile(r"((?<!\$)\{\{|\$\{) *(input|steps|item)\b[\w.]*|^steps\.\w+\.output[\w.]*$")
 _STEP_FIELDS = ("output", "status", "summary", "error")
 
 
@@ -47,6 +49,7 @@ def _agent(team: Definition, agent: Agent, at: Where) -> Faults:
     yield from _tools(team, agent.tool_names, (*at, "tools"))
     yield from _tools(team, agent.forbidden_tools, (*at, "forbidden_tools"))
     yield from _cel(agent.instructions, ("input",), True, {}, (*at, "instructions"))
+    yield from _lookalikes(agent.instructions, (*at, "instructions"))
     yield from _quotas(team, agent.limits, (*at, "limits"))
     yield from _known("contract", agent.delegates, {*team.contracts, *team.workflows}, (*at, "delegates"))
     yield from _known("granted source", agent.preload, agent.sources, (*at, "preload"))
@@ -81,6 +84,7 @@ def _contract(team: Definition, contract: Contract, at: Where) -> Faults:
     for side, schema in (("input", contract.input), ("output", contract.output)):
         yield from (Fault((*at, side, *where), message) for where, message in schema.typos())
     yield from _cel(contract.objective, ("input",), True, members, (*at, "objective"))
+    yield from _lookalikes(contract.objective, (*at, "objective"))
     for index, check in enumerate(contract.checks):
         if check.cel is not None:
             yield from _cel(check.cel, VERIFYING, False, members, (*at, "checks", index))
@@ -162,7 +166,11 @@ def _workflow(team: Definition, workflow: Workflow, at: Where) -> Faults:
         yield Fault(at, "a workflow needs `steps`")
     if workflow.name in team.contracts and workflow.name not in workflow.handles:
         yield Fault(at, f"a contract has the same name; rename one, or add `handles: [{workflow.name}]`")
-    members: Members = {"steps": ("step", workflow.steps)}
+    members: dict[str, tuple[str, Iterable[str] | None]] = {"steps": ("step", workflow.steps)}
+    for name, step in workflow.steps.items():
+        if step.contract in team.contracts and not step.for_each:
+            members[f"steps.{name}.output"] = "output field", _fields(team.contracts[step.contract].output)
+    yield from _lookalikes(workflow.output, (*at, "output"))
     for name, step in workflow.steps.items():
         yield from _step(team, step, members, (*at, "steps", name))
         yield from _known("step", step.needs, workflow.steps, (*at, "steps", name, "needs"))
@@ -184,8 +192,7 @@ def _step(team: Definition, step: Step, members: Members, at: Where) -> Faults:
         yield Fault((*at, "agent"), f"for '{step.contract}': " + unknown("agent", step.agent, able))
     if step.undo and step.undo.contract not in names:
         yield Fault((*at, "undo", "contract"), unknown("contract", step.undo.contract, names))
-    if re.search(r"(?<!\$)\{\{ *(input|steps|item)\b", repr(step.input)):
-        yield Fault((*at, "input"), "a template is written ${{ … }}, with the dollar sign")
+    yield from _lookalikes([step.input, step.undo and step.undo.input], (*at, "input"))
     for where, text, variables, is_template in step.texts():
         yield from _cel(text, variables, is_template, members, (*at, *where))
 
@@ -206,12 +213,24 @@ def _cel(text: str, variables: tuple[str, ...], is_template: bool, members: Memb
                 if name not in _STEP_FIELDS:
                     yield Fault(at, unknown("field of a step", name, _STEP_FIELDS))
             for variable, (kind, known) in members.items():
-                for name in sorted(found.members(variable)) if known is not None else ():
+                for name in sorted(_named(found, variable)) if known is not None else ():
                     if name not in (known or ()):
                         yield Fault(at, unknown(kind, name, known or ()))
     except ExpressionError as error:
         hint = "only connection settings can read `env`" if "unknown name 'env'" in str(error) else None
         yield Fault(at, hint or str(error))
+
+
+def _named(found: Expression, path: str) -> set[str]:
+    if "." not in path:
+        return found.members(path)
+    return set(re.findall(rf"(?<![\w.'\"]){re.escape(path)}\.(\w+)\b(?!\s*\()", found.text))
+
+
+def _lookalikes(value: Any, at: Where) -> Faults:
+    """Text that was meant as a template would reach a model or a tool as it stands."""
+    for found in filter(None, map(_LOOKALIKE.search, strings(value))):
+        yield Fault(at, f"`{found[0]}` is plain text; a template is written ${{{{ … }}}}, with the dollar sign")
 
 
 def _takes_one(function: Callable[..., Any]) -> bool:
@@ -225,8 +244,7 @@ def _takes_one(function: Callable[..., Any]) -> bool:
 
 
 def _fields(schema: Schema) -> Iterable[str] | None:
-    closed = schema.json.get("additionalProperties") is False and "patternProperties" not in schema.json
-    return schema.json.get("properties", {}) if closed else None
+    return schema.json.get("properties", {}) if is_closed(schema.json) else None
 
 
 def _names(names: Iterable[str], at: Where) -> Faults:
@@ -248,6 +266,9 @@ def _tools(team: Definition, patterns: Iterable[str], at: Where) -> Faults:
 
 
 def _quotas(team: Definition, limits: Spending, at: Where) -> Faults:
+    for name in ("repairs", "size") if at[0] != "contracts" else ():
+        if getattr(limits, name, None) is not None:
+            yield Fault((*at, name), "holds only on a contract; move it there")
     for name in limits.calls:
         if name not in team.tool_names and name not in team.agents:
             yield Fault((*at, "calls", name), unknown("tool or agent", name, (*team.tools, *team.agents)))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from catherd.spec.errors import Where, unknown
-from catherd.spec.schema import Json
+from catherd.spec.schema import Json, referred
 
 
 def parse_path(path: str) -> list[str]:
@@ -47,10 +47,8 @@ def opened(root: Json, path: Sequence[str]) -> Json:
 
 def inlined(root: Json, node: Json) -> Json:
     """Look through a `$ref`, and through the `anyOf` that makes a field optional."""
-    if str(node.get("$ref")).startswith("#/"):
-        target: Any = root
-        for part in node.pop("$ref").split("/")[1:]:
-            target = target[part]
+    if node.get("$ref") != "#" and isinstance(target := referred(root, node.get("$ref")), dict):
+        del node["$ref"]
         node.update(copy.deepcopy({key: item for key, item in target.items() if key != "$defs"}))
     real = [branch for branch in node.get("anyOf", ()) if branch != {"type": "null"}]
     return inlined(root, real[0]) if len(real) == 1 and isinstance(real[0], dict) else node

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import islice
 from typing import Any
+from urllib.parse import unquote
 
 import jsonschema_rs
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
@@ -15,6 +16,7 @@ from catherd.spec.values import brief, encode
 Json = dict[str, Any]
 
 MAX_PROBLEMS = 10
+_TYPES = ("array", "boolean", "integer", "null", "number", "object", "string")
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "additionalProperties")
 _ALTERNATIVES = ("anyOf", "oneOf")
@@ -57,7 +59,9 @@ class Schema:
             self._validator = jsonschema_rs.validator_for(self.json, validate_formats=True, offline=True)
         except jsonschema_rs.ValidationError as error:
             at = f" at {dotted(error.instance_path)}" if error.instance_path else ""
-            raise ValueError(f"not a valid JSON Schema{at}: {error.message}") from None
+            is_type = error.instance_path[-1:] == ["type"] and isinstance(error.instance, str)
+            problem = unknown("type", error.instance, _TYPES) if is_type else error.message
+            raise ValueError(f"not a valid JSON Schema{at}: {problem}") from None
         except (PydanticUserError, jsonschema_rs.ReferencingError) as error:
             raise ValueError(f"cannot be used as a schema: {str(error).splitlines()[0]}") from None
 
@@ -91,6 +95,23 @@ class Schema:
         return self.json.get("type") == "object" or ("type" not in self.json and "properties" in self.json)
 
 
+def referred(root: Mapping[str, Any], reference: Any) -> Any:
+    """The schema that a `$ref` points to inside `root`, or None."""
+    if not isinstance(reference, str) or not f"{reference}/".startswith("#/"):
+        return None
+    found: Any = root
+    try:
+        for part in unquote(reference).split("/")[1:]:
+            found = found[int(part) if isinstance(found, list) else part.replace("~1", "/").replace("~0", "~")]
+    except LookupError, TypeError, ValueError:
+        return None
+    return found
+
+
+def is_closed(node: Json) -> bool:
+    return node.get("additionalProperties") is False and "patternProperties" not in node
+
+
 def _explain(error: jsonschema_rs.ValidationError, name: str) -> str:
     path = dotted((name, *error.instance_path))
     if isinstance(error.kind, jsonschema_rs.ValidationErrorKind.Required):
@@ -110,6 +131,14 @@ def _typos(node: Any, at: Where) -> Iterator[tuple[Where, str]]:
                 yield from _typos(item, (*at, key, name))
         elif key in _HOLDERS:
             yield from _typos(inner, (*at, key))
+        elif key == "required" and isinstance(inner, list) and isinstance(fields := node.get("properties"), Mapping):
+            for name in (name for name in inner if name not in fields):
+                if "did you mean" in (hint := unknown("field", name, fields.keys() - set(inner))):
+                    yield (*at, key), hint
+        elif key == "enum" and isinstance(inner, list) and any(re.fullmatch("“.*”", str(each)) for each in inner):
+            yield (*at, key), "curly quotes are a part of the value; write straight ones, or none"
+        elif re.fullmatch(r"[a-zA-Z]+:\S+", key) and key.partition(":")[0] in _PLAIN:
+            yield (*at, key), "put a space after the colon"
         elif key not in _PLAIN and not key.startswith(("$", "x-")):
             hint = unknown("schema keyword", key, (*_PLAIN, *_HOLDERS, *_BY_NAME))
             yield (

@@ -67,7 +67,7 @@ def _as_accept(value: Any) -> Any:
 
 
 def _as_memory(value: Any) -> Any:
-    return {} if value is True else value or None
+    return {} if value is True else None if value is False else value
 
 
 DeclaredAccept = Annotated[Accept, BeforeValidator(_as_accept, json_schema_input_type=Accept | str)]

@@ -3,7 +3,6 @@
 import inspect
 import re
 import typing
-from annotationlib import Format, get_annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -103,7 +102,7 @@ class Tool:
         names = self.arguments.json.get("properties")
         if self.scope and names is not None and self.scope not in names:
             raise ValueError("in `scope`: " + unknown("argument", self.scope, names))
-        if self.sandbox and context_parameter(self.function):
+        if self.sandbox and self.context:
             raise ValueError("a sandboxed tool takes no ToolContext: nothing of the team's goes into the sandbox")
         for text in (self.approval, self.key):
             if isinstance(text, str):
@@ -133,6 +132,11 @@ class Tool:
         """What the function will get, as data. With `chosen`, a spelled-out default makes no difference."""
         built = self.arguments.build(args)
         return as_data(self.arguments.defaults | built if isinstance(built, dict) else built, chosen=chosen)
+
+    @cached_property
+    def context(self) -> str | None:
+        """The parameter that takes the ToolContext."""
+        return context_parameter(self.function)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -199,15 +203,16 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[Option
 
 
 def context_parameter(function: Callable[..., Any]) -> str | None:
-    for name, annotation in get_annotations(inspect.unwrap(function), format=Format.FORWARDREF).items():
-        if name != "return" and (annotation is ToolContext or "ToolContext" in str(annotation)):
-            return str(name)
-    return None
+    try:
+        parameters = signature(function).parameters
+    except ValueError:  # a built-in function may have no signature
+        return None
+    return next((name for name, each in parameters.items() if "ToolContext" in str(each.annotation)), None)
 
 
 def _require_fit(made: Tool) -> None:
     """A schema that the function cannot take would otherwise fail only in a call, and leave an effect in doubt."""
-    names = [*made.arguments.json.get("properties", ()), *filter(None, [context_parameter(made.function)])]
+    names = [*made.arguments.json.get("properties", ()), *filter(None, [made.context])]
     try:
         signature(made.function).bind(**dict.fromkeys(names))
     except TypeError as error:

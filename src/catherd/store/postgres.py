@@ -24,7 +24,6 @@ from catherd.store.migrations import MIGRATIONS, applied, migrate
 from catherd.store.presence import BROKEN, STALL, Connected
 from catherd.store.urls import shown
 
-CONNECTIONS = 8
 PATIENCE = 30.0  # a transaction that has not begun waits this long for the database to come back
 # Text sorts by its bytes and integers have 64 bits, as in SQLite.
 _TYPES = {
@@ -110,7 +109,7 @@ class Postgres:
         self._running: set[asyncio.Task[Any]] = set()
 
     @classmethod
-    async def open(cls, url: str, connections: int = CONNECTIONS) -> Postgres:
+    async def open(cls, url: str, connections: int) -> Postgres:
         store = cls(url, connections)
         store._idle.append(first := await store._connect())
         store._all.add(first)

@@ -23,7 +23,9 @@ def erase(tx: Transaction, user: str, session: str) -> list[str]:
     """Remove a session's runs, and all that was kept for it or taken from it."""
     whose = "owner = ? AND session = ?"
     for (run,) in tx.execute(f"SELECT id FROM runs WHERE {whose} AND NOT ({_IS_IDLE}) LIMIT 1", user, session):
-        raise UsageError(f"run {run} of this session has not ended, or still has a notice to send; cancel it first")
+        raise UsageError(
+            f"run {run} of this session has not ended, so cancel it; or it has a notice to send, which can take a day"
+        )
     for table in ("entries", "corrections"):
         tx.execute(f"DELETE FROM {table} WHERE {whose}", user, session)
     tx.execute("DELETE FROM cache")  # its keys do not say whose an entry is

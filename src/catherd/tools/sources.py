@@ -140,7 +140,7 @@ class Files:
     # What expressions can ask.
 
     def size(self) -> int:
-        return self.table.size if self.is_table else len(self.paths)
+        return self.table.size if self.table_or_none else len(self.paths)
 
     def count_by(self, column: str) -> Mapping[str, int]:
         return self.table.count_by(column)
@@ -155,7 +155,7 @@ class Files:
         """A table's rows, or the text of each file by its path."""
         return self._shelf.cached(
             ("value", self._stamp),
-            lambda: self.table.rows() if self.is_table else {label: self.text(label) for label in self.paths},
+            lambda: self.table.rows() if self.table_or_none else {label: self.text(label) for label in self.paths},
         )
 
     def _matches(self, pattern: str) -> Iterator[tuple[str, Path]]:
@@ -182,5 +182,5 @@ def granted(sources: Mapping[str, Files], name: str) -> Files:
     """A source by its name, or by the path of one of its files."""
     found = sources.get(name) or next((files for files in sources.values() if name in files.paths), None)
     if found is None:
-        raise UsageError(unknown("source", name, sources))
+        raise UsageError(unknown("granted source", name, sources))
     return found

@@ -27,8 +27,7 @@ async def alerts(context: Context, limit: int) -> None:
     from catherd.cli import render
     from catherd.insight import overview
 
-    async with context.store().opened() as engine:
-        found = await engine.database.read(lambda tx: overview.alerts(tx, limit, None, None))
+    found = await context.store().query(lambda tx: overview.alerts(tx, limit, None, None))
     rows = [(each.run_id, each.task, each.message) for each in found]
     context.show(found, lambda: render.table([("RUN", "TASK", "ALERT"), *rows]) if rows else "No alerts.")
 

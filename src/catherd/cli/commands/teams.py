@@ -35,9 +35,9 @@ def init(folder: Path | None, team: Path) -> None:
 @click.option("--against", metavar="REV|DIR", help="Also find breaking changes that have no new major version.")
 async def check(context: Context, strict: bool, against: str | None) -> int:
     """Find every fault of the team without running it, and review its design."""
-    from catherd.cli.render import safe
     from catherd.spec.advice import advice
     from catherd.spec.compatibility import breaks
+    from catherd.spec.text import safe
     from catherd.team import Team
 
     with context.version(against) if against else nullcontext() as earlier:
