@@ -8,12 +8,17 @@ import time
 
 import tasks
 
+PATIENCE = 120  # seconds for a trial, since agents that call agents can loop for an hour
+
 
 async def main(module, url, options, trials):
     solve = importlib.import_module(module).solve
     for family, setting, seed in json.loads(trials):
         task, began = tasks.draw(family, setting, seed), time.monotonic()
-        output = await solve(task, family, url, **json.loads(options))
+        try:
+            output = await asyncio.wait_for(solve(task, family, url, **json.loads(options)), PATIENCE)
+        except TimeoutError:
+            output = None
         found = {"family": family, "setting": setting, "seed": seed, "output": output, "truth": task.truth}
         print(json.dumps(found | {"grade": tasks.grade(task, output), "seconds": time.monotonic() - began}), flush=True)
 
