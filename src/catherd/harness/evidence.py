@@ -59,4 +59,4 @@ async def load_tables(task: Task, expressions: Iterable[Expression]) -> None:
     """Load the tables that are about to be asked, off the event loop, since a large one takes seconds."""
     names = {name for each in expressions for name in each.members("sources")}
     if needed := [task.run.sources[name] for name in names & task.run.sources.keys()]:
-        await task.attend(in_thread(lambda: [files.table_or_none for files in needed]))
+        await task.attend(in_thread(lambda: [files.rows_or_none for files in needed]))

@@ -6,6 +6,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from catherd.spec.errors import UsageError, unknown
 from catherd.spec.settings import Source
 from catherd.spec.text import read_text
+from catherd.spec.values import decode
 
 if TYPE_CHECKING:
     from catherd.tools.search import Index
@@ -119,6 +121,16 @@ class Files:
             raise
 
     @cached_property
+    def rows_or_none(self) -> Table | None:
+        """For expressions, only a whole JSON object is text. A check must not pass on a table that is broken."""
+        with suppress(ValueError, RecursionError):
+            if not self.table_or_none and (
+                not self.is_table or all(isinstance(decode(self.text(label)), dict) for label in self.paths)
+            ):
+                return None
+        return self.table
+
+    @cached_property
     def index(self) -> Index:
         from catherd.tools.search import Index, passages
 
@@ -140,7 +152,7 @@ class Files:
     # What expressions can ask.
 
     def size(self) -> int:
-        return self.table.size if self.table_or_none else len(self.paths)
+        return self.table.size if self.rows_or_none else len(self.paths)
 
     def count_by(self, column: str) -> Mapping[str, int]:
         return self.table.count_by(column)
@@ -155,7 +167,7 @@ class Files:
         """A table's rows, or the text of each file by its path."""
         return self._shelf.cached(
             ("value", self._stamp),
-            lambda: self.table.rows() if self.table_or_none else {label: self.text(label) for label in self.paths},
+            lambda: self.table.rows() if self.rows_or_none else {label: self.text(label) for label in self.paths},
         )
 
     def _matches(self, pattern: str) -> Iterator[tuple[str, Path]]:
