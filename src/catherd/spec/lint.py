@@ -11,7 +11,7 @@ from catherd.spec.code import signature
 from catherd.spec.contract import EVIDENCE, VERIFYING, Contract
 from catherd.spec.definition import SECTIONS, Definition
 from catherd.spec.errors import Fault, Where, unknown
-from catherd.spec.expression import Expression, ExpressionError, templates
+from catherd.spec.expression import ExpressionError, templates
 from catherd.spec.fields import NAME
 from catherd.spec.limits import Spending
 from catherd.spec.lint_models import lint_models
@@ -24,6 +24,7 @@ from catherd.spec.workflow import STEP, Step, Workflow, compiled
 Faults = Iterator[Fault]
 Members = Mapping[str, tuple[str, Iterable[str] | None]]
 _STEP_FIELD = re.compile(r"(?<![\w.'\"])steps\.\w+\.(\w+)\b(?!\s*\()")
+_OUTPUT_FIELD = re.compile(r"(?<![\w.'\"])(steps\.\w+\.output)\.(\w+)\b(?!\s*\()")
 _LOOKALIKE = re.compile(r"((?<!\$)\{\{|\$\{) *(input|steps|item)\b[\w.]*|^steps\.\w+\.output[\w.]*$")
 _STEP_FIELDS = ("output", "status", "summary", "error")
 
@@ -212,19 +213,14 @@ def _cel(text: str, variables: tuple[str, ...], is_template: bool, members: Memb
             for name in _STEP_FIELD.findall(found.text) if "steps" in found.reads else ():
                 if name not in _STEP_FIELDS:
                     yield Fault(at, unknown("field of a step", name, _STEP_FIELDS))
-            for variable, (kind, known) in members.items():
-                for name in sorted(_named(found, variable)) if known is not None else ():
-                    if name not in (known or ()):
-                        yield Fault(at, unknown(kind, name, known or ()))
+            named = [(variable, name) for variable in found.reads for name in sorted(found.members(variable))]
+            for holder, name in (*named, *dict.fromkeys(_OUTPUT_FIELD.findall(found.text))):
+                kind, known = members.get(holder, ("", None))
+                if known is not None and name not in known:
+                    yield Fault(at, unknown(kind, name, known))
     except ExpressionError as error:
         hint = "only connection settings can read `env`" if "unknown name 'env'" in str(error) else None
         yield Fault(at, hint or str(error))
-
-
-def _named(found: Expression, path: str) -> set[str]:
-    if "." not in path:
-        return found.members(path)
-    return set(re.findall(rf"(?<![\w.'\"]){re.escape(path)}\.(\w+)\b(?!\s*\()", found.text))
 
 
 def _lookalikes(value: Any, at: Where) -> Faults:
