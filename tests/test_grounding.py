@@ -148,8 +148,16 @@ async def test_a_json_file_that_is_no_table_can_be_quoted(write):
 )
 async def test_a_guided_models_quote_becomes_the_nearest_sentence_if_any_is_near(server, said, quote):
     server.script = lambda request: completion(f'It is 65.\nfinal_answer({{"quote": "{said}"}})')
-    output = {"type": "object", "properties": {"quote": {"type": "string"}}}
+    output = {"type": "object", "properties": {"quote": {"type": "string"}, "anything": True}}
     job = Contract("job", objective="How long?", output=output, grounding={"output.quote": {"quote": "input.text"}})
     team = Agent("a").team(job, models={"default": {"provider": "llama-server", "base_url": server.url}})
     result = await team.run("job", {"text": "The warranty lasts 12 months. Goods can be returned within 65 days."})
     assert result.output == (quote and {"quote": quote})
+
+
+@pytest.mark.parametrize("text", ['[{"a": 1}, {"a"', '{"rows": [{"a": 1}, '])
+async def test_a_check_never_passes_on_a_json_table_that_is_cut_short(write, text):
+    write({"t.json": text})
+    job = Contract("job", checks=["size(sources.t) > 0"])
+    result = await Agent("a", run=lambda task: {}, effect="read").team(job, sources={"t": "t.json"}).run("job")
+    assert result.error.code == "bad_source"

@@ -91,7 +91,8 @@ def _is_a_choice(talk: Conversation, moves: dict[str, Json]) -> bool:
 def _unquoted(moves: dict[str, Json]) -> tuple[dict[str, Json], dict[str, list[str | None]]]:
     """Let the answer's quotes be written freely. Held to the sentences, a model is trapped by its first word."""
     fields = moves.get("final_answer", {}).get("properties", {})
-    quotes = {name: node["enum"] for name, node in fields.items() if QUOTE in node and any(node["enum"])}
+    marked = {name: node for name, node in fields.items() if isinstance(node, dict) and QUOTE in node}
+    quotes = {name: node["enum"] for name, node in marked.items() if any(node["enum"])}
     free = {
         name: {"type": ["string", *["null"] * (None in choices)], "maxLength": 2 * max(len(c or "") for c in choices)}
         for name, choices in quotes.items()
