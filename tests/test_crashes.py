@@ -1,5 +1,6 @@
 """Real processes, killed with SIGKILL. A file is the witness of what really happened."""
 
+import gc
 import os
 import random
 from collections import Counter
@@ -132,3 +133,23 @@ def test_seeded_schedules_of_kills_inside_and_between_effects(seed):
         decide=honest(witness),
     )
     assert_exactly_once(result, witness.lines, fails)
+
+
+def test_a_life_leaves_the_garbage_that_it_inherited_alone(request):
+    class Threaded:
+        """Like a DuckDB connection, it cannot be closed in a fork."""
+
+        def __del__(self):
+            if os.getpid() != parent:
+                os._exit(1)
+
+    def make():
+        gc.collect()
+        return Agent("a", run=lambda task: {}, effect="read").team(Contract("job"))
+
+    parent, garbage = os.getpid(), Threaded()
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    garbage.cycle = garbage
+    del garbage
+    assert survive(make, "job", kills=[])[0].status == "succeeded"

@@ -4,6 +4,7 @@ Each life is a fork, so this needs Linux or macOS, and effects must be witnessed
 """
 
 import asyncio
+import gc
 import multiprocessing
 import os
 import signal
@@ -35,7 +36,9 @@ def survive(
     for deaths, point in enumerate([*kills, None]):
         ours, theirs = forking.Pipe(duplex=False)
         life = forking.Process(target=_live, args=(theirs, make_team, name, input, key, point, decide))
+        gc.freeze()  # a fork that collects the parent's garbage, such as a table, joins threads that it does not have
         life.start()
+        gc.unfreeze()
         theirs.close()
         try:
             outcome = msgspec.json.decode(ours.recv_bytes(), type=Result | str)
