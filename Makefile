@@ -7,7 +7,7 @@ demo: .venv/.local
 	$(BIN)/catherd run weekly_report --team examples/support
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
