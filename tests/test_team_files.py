@@ -1,6 +1,7 @@
 """Teams as files: every fault at once, each with its line."""
 
 import json
+import re
 import textwrap
 
 import jsonschema_rs
@@ -335,3 +336,16 @@ def test_a_slip_of_the_hand_is_named_before_any_run(write, right, wrong, said):
 
 def test_memory_with_no_settings_is_on():
     assert Agent("a", memory={}).memory == Agent("a", memory=True).memory != Agent("a", memory=False).memory
+
+
+@pytest.mark.parametrize(
+    ("cell", "column", "said"),
+    [("4", "temp_c", ""), ("4", "Temp_C", "did you mean 'temp_c'"), ("RT", "temp_c", "advice: .* holds 'RT'")],
+)
+def test_the_columns_that_checks_name_are_looked_up_in_the_table(write, cell, column, said):
+    check = f"    checks: ['sources.t.exists(r, r.{column} == -80)']\nworkflows:"
+    team = FLOW.replace("workflows:", check) + "sources: {t: t.csv}\n"
+    folder = write({"team.yaml": team, "t.csv": f"freezer,Temp C\nF1,-80\nF2,-20\nF3,{cell}\n"})
+    found = "".join(map(str, Team.check(folder, advise=True)))
+    assert re.search(said, found) if said else not found
+    assert bool(Team.check(folder)) == (column == "Temp_C")

@@ -284,3 +284,12 @@ async def test_a_failure_of_a_tool_that_must_be_called_is_in_the_tasks_error():
     agent = Agent("a", model=model, tools=[tool(count, effect="read")])
     result = await agent.team(Contract("job", objective="Work.", must_call=["count"])).run("job")
     assert "'full' is not a number" in result.error.message
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+async def test_a_forgotten_await_is_named():
+    async def body(task):
+        return {"n": task.call("one")}
+
+    agent = Agent("a", run=body, effect="read", tools=[tool(lambda: 1, name="one", effect="read")])
+    assert "`await` missing" in (await agent.team(Contract("job")).run("job")).error.message

@@ -23,6 +23,7 @@ from catherd.flow.stepping_in import SteppingIn
 from catherd.flow.together import Together
 from catherd.flow.working import DRAIN, SLOTS, working
 from catherd.harness.messages import Account, Decision, Review, RunMessage
+from catherd.insight import overview
 from catherd.insight.calls import artifacts
 from catherd.insight.hindsight import Hindsight
 from catherd.insight.stream import Event, follow, settled
@@ -117,9 +118,9 @@ class Team(SteppingIn, Together, Hindsight):
         `advise` adds the design review's advice, and `against` the changes that break callers of that earlier team.
         """
         team, faults = cls._read(folder, profile, {}, None)
-        reviewed = [] if faults(()) else [each for each in advice(team.definition) if advise or not each.is_advice]
+        reviewed = [] if faults(()) else [*advice(team.definition)]
         broken = breaks(against.definition, team.definition) if against and not faults(()) else ()
-        return faults([*team.faults(), *reviewed, *broken])
+        return faults([each for each in (*team.faults(), *reviewed, *broken) if advise or not each.is_advice])
 
     def faults(self) -> Iterator[Fault]:
         """What would stop a run although the declarations are sound: a missing file, variable or price."""
@@ -205,12 +206,12 @@ class Team(SteppingIn, Together, Hindsight):
             return await self._result(engine, run_id)
 
     async def runs(self, *, status: str | None = None, limit: int = 50) -> list[Summary]:
-        return await self.query(lambda tx: runs.listed(tx, limit, status))
+        return await self.query(lambda tx: overview.runs(tx, limit, status=status))
 
     async def unfinished(self, name: str, input: Any = None, **options: Unpack[RunOptions]) -> list[Summary]:
         """The runs that were asked for the same thing and have not ended."""
         mark = runs.fingerprint(await self.request(name, input, options))
-        return await self.query(lambda tx: runs.listed(tx, 5, request=mark))
+        return await self.query(lambda tx: overview.runs(tx, 5, unfinished=mark))
 
     async def reviews(self) -> list[Review]:
         return await self.query(runs.open_reviews)

@@ -38,6 +38,7 @@ async def test_a_waiting_run_moves_to_postgres_and_cannot_go_on_in_both(store, m
         [1],
     )
     assert "not empty" in cli("copy-store").stderr
+    assert "shows only how things stood" in cli("runs", env=os.environ | {"CATHERD_STORE": ".catherd/store.db"}).stderr
 
 
 def test_secrets_come_from_files_and_from_vault(write, monkeypatch):

@@ -39,7 +39,7 @@ def result(found: Result) -> str:
         lines.append(json.dumps(result_data(found)["output"], indent=2, ensure_ascii=False))
     if error := found.error:
         where = "".join(f" {word} {what}" for word, what in (("in", error.task), ("at", error.step)) if what)
-        lines.append(f"Stopped{where}: {error.message} [{error.code}]")
+        lines.append(f"Stopped{where}: {error.message.removeprefix(f'{error.step}: ')} [{error.code}]")
     for effect in found.effects:
         what = f"{effect['tool']}({_short(effect['args'])})" if "tool" in effect else f"the work of {effect['agent']}"
         lines.append(

@@ -94,23 +94,16 @@ async def _post(url: str, body: bytes, secret: str | None) -> str | None:
 
 
 def _mail(mark: str, title: str, text: str, server: str, sender: str, recipients: list[str]) -> None:
-    import smtplib
-    import ssl
     from email.message import EmailMessage
     from email.utils import formatdate
 
-    message, url, tls = EmailMessage(), urlsplit(server), ssl.create_default_context()
+    from catherd.tools.mail import open_smtp
+
+    message, url = EmailMessage(), urlsplit(server)
     message["Subject"], message["From"], message["To"] = title, sender, ", ".join(recipients)
     message["Message-ID"], message["Date"] = f"<{mark}@catherd>", formatdate()
     message.set_content(text, cte="quoted-printable")
-    host = url.hostname or ""
-    with (
-        smtplib.SMTP_SSL(host, url.port or 465, timeout=TIMEOUT, context=tls)
-        if url.scheme == "smtps"
-        else smtplib.SMTP(host, url.port or 587, timeout=TIMEOUT)
-    ) as smtp:
-        if url.scheme == "smtp" and host not in ("localhost", "127.0.0.1", "::1"):
-            smtp.starttls(context=tls)
-        if url.username:
-            smtp.login(unquote(url.username), unquote(url.password or ""))
+    host, login = url.hostname or "", (unquote(url.username or ""), unquote(url.password or ""))
+    security = "tls" if url.scheme == "smtps" else "none" if host in ("localhost", "127.0.0.1", "::1") else "starttls"
+    with open_smtp(host, url.port or (465 if security == "tls" else 587), security, *login, sender, TIMEOUT) as smtp:
         smtp.send_message(message)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from catherd.harness.messages import RunMessage
+from catherd.harness.routing import wanted
 from catherd.models import embeddings
 from catherd.models.catalog import Catalog
 from catherd.spec.agent import Agent
@@ -14,6 +15,7 @@ from catherd.spec.expression import expression
 from catherd.spec.settings import Resource, connect
 from catherd.spec.threads import in_thread
 from catherd.tools.builtin import require_tool
+from catherd.tools.columns import column_faults
 from catherd.tools.sources import Shelf
 
 
@@ -47,7 +49,7 @@ class Readiness:
 
         for name, files in self._shelf.open(team.sources, {}).items():
             with at("sources", name):
-                _ = files.table_or_none
+                found += column_faults(team, name, table) if (table := files.table_or_none) else ()
         for name in team.models:
             with at("models", name):
                 self._models.get(name)
@@ -68,7 +70,7 @@ class Readiness:
             with at("agents", name, "tools"):
                 self._require_tools([agent])
         yield from found
-        for name in team.runnable if not found else ():
+        for name in team.runnable if all(each.is_advice for each in found) else ():
             try:
                 self._require_models(name, None)
             except NotFoundError, KeyError:
@@ -82,8 +84,7 @@ class Readiness:
         for contract, agent in reached:
             _require_cache(contract)
             if isinstance(agent, Agent) and not agent.body:
-                wanted = contract.model or agent.model
-                model = self._models.get(default or "default" if wanted == "default" else wanted)
+                model = self._models.get(wanted(contract, agent, default))
                 if getattr(model, "price", None) is None and any(
                     e.cost is not None for e in (*limits, contract.limits, agent.limits)
                 ):

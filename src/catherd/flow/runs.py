@@ -234,21 +234,3 @@ def open_reviews(tx: Transaction, run_id: str | None = None) -> list[Review]:
     only = "AND run = ?" if run_id else ""
     sql = f"SELECT body FROM reviews WHERE status = 'open' AND (expires IS NULL OR expires > ?) {only} ORDER BY created"
     return [msgspec.json.decode(body, type=Review) for (body,) in tx.execute(sql, tx.now, *filter(None, [run_id]))]
-
-
-def listed(tx: Transaction, limit: int, status: str | None = None, request: str | None = None) -> list[Summary]:
-    """The newest runs. `request` picks the unfinished ones that were asked for the same thing."""
-    tests, parameters = ["1 = 1"], []
-    if status in ("running", "waiting") or request:
-        tests.append("id IN (SELECT run FROM mailboxes WHERE task = '')")
-    if status:
-        tests.append(f"{STATUS} = ?")
-        parameters += [tx.now, status]
-    if request:
-        tests.append("request = ?")
-        parameters.append(request)
-    sql = (
-        f"SELECT id, name, {STATUS}, owner, session, created, finished FROM runs"
-        f" WHERE {' AND '.join(tests)} ORDER BY id DESC LIMIT ?"
-    )
-    return [Summary(*row) for row in tx.execute(sql, tx.now, *parameters, limit)]

@@ -96,7 +96,7 @@ async def settle(
         about: dict[str, Any] = {"tool": entry.name, "args": entry.args}
         if entry.kind == "agent" and not task.undoing:  # its result is the task's output
             about["schema"] = task.run.definition.resolve(task.message.contract)[0].output.json
-        review = raise_review(task, subject, "in_doubt", _question(entry), **about)
+        review = raise_review(task, subject, "in_doubt", _question(task, entry), **about)
         made = await decision(task, review)
         happened, entry.result, entry.settled = made.yes, made.value, True
     if (call := _lingering.get((task.run.id, entry.key))) and not happened:
@@ -242,14 +242,17 @@ async def _reconcile(
     return None if alive or (entry.error or "").startswith("no result within") else False
 
 
-def _question(entry: Entry) -> str:
+def _question(task: Task, entry: Entry) -> str:
     what = {
         "tool": f"The call {entry.name}({brief(entry.args, 2000)})",
         "undo": f"Undoing {entry.name}({brief(entry.args, 2000)})",
     }.get(entry.kind, f"The Python agent '{entry.name}'")
     how = f"ended with: {brief(entry.error, 500)}" if entry.error else "was cut off before its result was recorded"
+    tool = task.run.definition.tools.get(entry.name)
+    is_declared = tool and (tool.undo or tool.reconcile or tool.approval or tool.key)
     hints = {
-        "tool": ' If this tool changes nothing, declare it @tool(effect="read"), and you will not be asked.',
+        "tool": ' If this tool changes nothing, declare it @tool(effect="read"), and you will not be asked.'
+        * (not is_declared),
         "agent": " If this agent acts only through task.call, declare it `effect: read`, and you will not be asked.",
     }
     return f"{what} {how}. Did it take effect?{hints.get(entry.kind, '')}"

@@ -6,9 +6,9 @@ from typing import Any, Literal
 import msgspec
 
 from catherd.models.base import Reply
+from catherd.spec.access import ReviewKind
 
 Basis = Literal["verified", "degraded", "person"]
-ReviewKind = Literal["approval", "in_doubt", "escalation"]
 REPORT = "report:"  # with a child's name, the key of its report
 DELEGATES = "(delegates)"  # stands where a topic would, and can be taken for none
 

@@ -4,9 +4,10 @@ import time
 from typing import Any
 
 from catherd.bus.post import Post
-from catherd.harness.messages import Decision, Review, ReviewKind
+from catherd.harness.messages import Decision, Review
 from catherd.harness.notices import level_of, tell
 from catherd.harness.task import Task
+from catherd.spec.access import ReviewKind
 from catherd.spec.values import digest, encode
 
 _OPEN = (

@@ -1,9 +1,13 @@
 """Which models a task is given to, cheapest first."""
 
+from typing import Any
+
 from catherd.harness.gate import Gate
 from catherd.harness.messages import Value
 from catherd.models.base import Model, estimate
 from catherd.models.catalog import Choice
+from catherd.spec.agent import Agent
+from catherd.spec.contract import Contract
 from catherd.spec.errors import Failure, UsageError
 from catherd.spec.expression import ExpressionError, expression
 from catherd.spec.models import ROUTING
@@ -15,11 +19,15 @@ class Route(Value):
     models: list[str]
 
 
-def named(gate: Gate) -> Model:
+def wanted(contract: Contract, agent: Agent, default: str | None) -> Any:
     """The contract's model, or else the agent's. A run can swap the default."""
+    own = contract.model or agent.model
+    return default or own if own == "default" else own
+
+
+def named(gate: Gate) -> Model:
     run = gate.task.run
-    wanted = gate.contract.model or gate.agent.model
-    return run.models.get(run.request.model or "default" if wanted == "default" else wanted)
+    return run.models.get(wanted(gate.contract, gate.agent, run.request.model))
 
 
 async def route(gate: Gate, key: str) -> list[tuple[str | None, Model]]:

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
-from catherd.harness.messages import Basis, ReviewKind
+from catherd.harness.messages import Basis
 from catherd.insight import drift
 from catherd.insight.facts import SLACK, Fact, Reader
 from catherd.insight.hindsight import DRIFT_EVERY
 from catherd.insight.load import STATES, Count, Load, load
+from catherd.spec.access import ReviewKind
 from catherd.spec.values import brief
 
 if TYPE_CHECKING:

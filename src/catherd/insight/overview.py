@@ -8,6 +8,7 @@ from catherd.flow.runs import STATUS, Summary
 from catherd.harness.messages import Review
 from catherd.store.database import Transaction
 
+_IS_OPEN = "id IN (SELECT run FROM mailboxes WHERE task = '')"
 _STORED = {
     "succeeded": "status = 'succeeded'",
     "failed": "status IN ('failed', 'cancelled') AND status = 'failed'",  # spelled so that the partial index serves
@@ -42,15 +43,17 @@ def runs(
     user: str | None = None,
     session: str | None = None,
     before: str | None = None,
+    unfinished: str | None = None,
 ) -> list[Summary]:
-    """The newest runs that match."""
+    """The newest runs that match. `unfinished` is the fingerprint of a request."""
     tests, values = where(
         {"id = ?": run_id, "name = ?": name, "owner = ?": user, "session = ?": session, "id < ?": before}
+        | {f"{_IS_OPEN} AND request = ?": unfinished}
     )
     if status in _STORED:
         tests += f" AND {_STORED[status]}"
     elif status:
-        tests += f" AND id IN (SELECT run FROM mailboxes WHERE task = '') AND {STATUS} = ?"
+        tests += f" AND {_IS_OPEN} AND {STATUS} = ?"
         values += [tx.now, status]
     sql = (
         f"SELECT id, name, {STATUS}, owner, session, created, finished FROM runs WHERE {tests} ORDER BY id DESC LIMIT ?"

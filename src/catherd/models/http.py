@@ -118,6 +118,7 @@ def _payload(data: bytes | bytearray, status: int, headers: Mapping[str, str]) -
         payload = decode(data)
     except msgspec.DecodeError, UnicodeError, RecursionError:
         payload = {"error": f"not JSON: {data.decode(errors='replace')}" if data else "the reply is empty"}
+        payload["error"] += "; does `base_url` lack its last part, such as /v1?" * (status == 404)
     if status >= 300 or not isinstance(payload, dict) or payload.get("error") or payload.get("type") == "error":
         raise refusal(status, payload, headers)
     return payload

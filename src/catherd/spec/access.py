@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import field
 from fnmatch import fnmatchcase
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic.dataclasses import dataclass
 
@@ -11,9 +11,9 @@ from catherd.spec.fields import DECLARED, Flag, Listed
 
 Patterns = Annotated[Sequence[str], Listed]
 Power = Literal["cancel", "correct", "audit", "metrics", "keys"]
-Kind = Literal["approval", "in_doubt", "escalation"]
+ReviewKind = Literal["approval", "in_doubt", "escalation"]
 ALL = ("*",)
-KINDS: tuple[Kind, ...] = ("approval", "in_doubt", "escalation")
+KINDS: tuple[ReviewKind, ...] = get_args(ReviewKind)
 
 
 @dataclass(frozen=True, kw_only=True, config=DECLARED)
@@ -25,7 +25,7 @@ class Role:
     agents: Patterns = ALL
     labels: Patterns = ()
     topics: Patterns = ()
-    reviews: Annotated[Sequence[Kind], Listed] = ()
+    reviews: Annotated[Sequence[ReviewKind], Listed] = ()
     sees: Literal["own", "all"] = "own"
     may: Annotated[Sequence[Power], Listed] = ()
 

@@ -21,7 +21,8 @@ def plain(value: Any, max_size: int) -> Any:
     try:
         data = to_json(value, inf_nan_mode="constants")
     except ValueError as error:
-        raise ValueError(f"is not JSON data ({error})") from None
+        hint = "; is an `await` missing?" if "'coroutine'" in str(error) else ""
+        raise ValueError(f"is not JSON data ({error}){hint}") from None
     if len(data) > max_size:
         raise ValueError(f"takes {len(data):,} bytes, over the limit of {max_size:,}; pass bulk as a source")
     # CEL cuts a string at its first NUL, so a check would pass on half of the text.

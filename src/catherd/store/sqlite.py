@@ -1,6 +1,7 @@
 """The embedded store. Transactions run on the event loop, and those of one turn share a commit."""
 
 import asyncio
+import logging
 import os
 import sqlite3
 import time
@@ -15,6 +16,7 @@ from catherd.store.migrations import MIGRATIONS, applied, migrate
 LOCK_WAIT = 10.0
 _TYPES = {"json": "BLOB", "real": "REAL", "serial": "INTEGER PRIMARY KEY", "clustered": "WITHOUT ROWID", "and_id": ""}
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
+log = logging.getLogger("catherd")
 
 Job = tuple[Callable[[Transaction], Any], asyncio.Future[Any]]
 
@@ -71,6 +73,8 @@ class SQLite:
         try:
             if not await store.read(_is_current):
                 await store.write(lambda tx: migrate(tx, _TYPES), sync=True)
+            if await store.read(lambda tx: tx.execute("SELECT 1 FROM sqlite_master WHERE name = 'moved_INSERT'")):
+                log.warning("%s was copied to PostgreSQL, and shows only how things stood; set CATHERD_STORE", path)
         except BaseException:
             connection.close()
             raise

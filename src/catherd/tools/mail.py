@@ -80,17 +80,23 @@ def send(declared: SendEmail, to: list[str], subject: str, body: str, context: T
 
 def _connect(declared: SendEmail, given: dict[str, Any], timeout: float) -> smtplib.SMTP:
     host, port = given["host"], int(given["port"] or PORTS[declared.security])
-    name = parseaddr(given["sender"])[1].rpartition("@")[2]  # to greet with, in place of this machine's
-    if declared.security == "tls":
+    return open_smtp(host, port, declared.security, given["user"], given["password"], given["sender"], timeout)
+
+
+def open_smtp(
+    host: str, port: int, security: str, user: str | None, password: str | None, sender: str, timeout: float
+) -> smtplib.SMTP:
+    name = parseaddr(sender)[1].rpartition("@")[2]  # to greet with, in place of this machine's
+    if security == "tls":
         server: smtplib.SMTP = smtplib.SMTP_SSL(host, port, name, timeout=timeout, context=ssl.create_default_context())
     else:
         server = smtplib.SMTP(host, port, name, timeout=timeout)
     try:
-        if declared.security == "starttls":
+        if security == "starttls":
             server.starttls(context=ssl.create_default_context())
         server.ehlo_or_helo_if_needed()
-        if given["user"]:
-            server.login(given["user"], given["password"] or "")
+        if user:
+            server.login(user, password or "")
     except BaseException:
         server.close()
         raise

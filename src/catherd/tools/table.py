@@ -62,6 +62,17 @@ class Table:
     def numeric(self) -> list[str]:
         return [column for column in self.columns if isinstance(self._number(column), str)]
 
+    def stray_text(self, column: str) -> str | None:
+        """A cell that keeps a column from being numbers, where most of its cells are."""
+        name = _quoted(column)
+        if self._types[column] != "VARCHAR" or isinstance(self._number(column), str):
+            return None
+        is_text = f"TRY_CAST({name} AS DOUBLE) IS NULL"
+        sql = (
+            f"SELECT min({name}) FILTER ({is_text}) FROM t HAVING count({name}) > 2 * count({name}) FILTER ({is_text})"
+        )
+        return next((cell[:40] for (cell,) in self._query(sql) if cell), None)
+
     def count_by(self, column: str) -> dict[str, int]:
         if column not in self._counts:
             groups = self._query(
