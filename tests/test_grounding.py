@@ -161,3 +161,16 @@ async def test_a_check_never_passes_on_a_json_table_that_is_cut_short(write, tex
     job = Contract("job", checks=["size(sources.t) > 0"])
     result = await Agent("a", run=lambda task: {}, effect="read").team(job, sources={"t": "t.json"}).run("job")
     assert result.error.code == "bad_source"
+
+
+@pytest.mark.parametrize(("text", "has_tools"), [("No article fits.", False), ("None fits. Ask again.", True)])
+async def test_a_guided_model_is_held_to_the_sentences_if_it_has_tools_or_there_is_only_one(server, text, has_tools):
+    grammars = []
+    server.script = lambda request: grammars.append(request["grammar"]) or completion('decline({"reason": "No."})')
+    output = {"type": "object", "properties": {"quote": {"type": "string"}}}
+    job = Contract("job", objective="Advise.", output=output, grounding={"output.quote": {"quote": "input.text"}})
+    agent = Agent("a", tools=[tool(lambda: 1, name="look", effect="read")] * has_tools)
+    await agent.team(job, models={"default": {"provider": "llama-server", "base_url": server.url}}).run(
+        "job", {"text": text}
+    )
+    assert text.partition(".")[0] in grammars[0]

@@ -59,11 +59,11 @@ class Guided:
             return await self._wire.complete(request)
         plain: Conversation = talk.once((self, "plain"), lambda: Conversation(_system(talk), ()))
         moves = request.moves() or {offer.name: offer.parameters for offer in talk.tools}
-        is_schema = isinstance(self._wire, Ollama)
+        is_schema, is_a_choice = isinstance(self._wire, Ollama), _is_a_choice(talk, moves)
         # Made to choose at once, a small model is often wrong where its own words would have been right.
-        in_words = not (is_schema or self._is_tiny) and len(talk.turns) == 1 and _is_a_choice(talk, moves)
+        in_words = not (is_schema or self._is_tiny) and len(talk.turns) == 1 and is_a_choice
         plain.turns = talk.rendered(self, partial(_plain, lead=_IN_WORDS * in_words, nudge=_nudge(talk, moves)))
-        moves, quotes = _unquoted(moves)
+        moves, quotes = _unquoted(moves) if is_a_choice else (moves, {})
         held: Json = {"format": _schema(moves)} if is_schema else {"grammar": grammar(moves, in_words=in_words)}
         listen = request.listen and _arguments_of(request.listen)
         reply = await self._wire.complete(replace(request, conversation=plain, listen=listen), held)
@@ -92,7 +92,7 @@ def _unquoted(moves: dict[str, Json]) -> tuple[dict[str, Json], dict[str, list[s
     """Let the answer's quotes be written freely. Held to the sentences, a model is trapped by its first word."""
     fields = moves.get("final_answer", {}).get("properties", {})
     marked = {name: node for name, node in fields.items() if isinstance(node, dict) and QUOTE in node}
-    quotes = {name: node["enum"] for name, node in marked.items() if any(node["enum"])}
+    quotes = {name: node["enum"] for name, node in marked.items() if sum(map(bool, node["enum"])) > 1}
     free = {
         name: {"type": ["string", *["null"] * (None in choices)], "maxLength": 2 * max(len(c or "") for c in choices)}
         for name, choices in quotes.items()
