@@ -57,6 +57,7 @@ def test_a_frozen_worker_that_wakes_up_cannot_act(write, server):
     def script(request):
         if len(server.requests) == 1:
             os.kill(frozen.pid, signal.SIGSTOP)
+            os.waitpid(frozen.pid, os.WUNTRACED)  # its other threads run on until the signal is taken
             return completion(pay={"note": "from the frozen worker"})
         return completion(pay={"note": "fresh"}) if len(request["messages"]) == 2 else completion(final_answer={})
 
